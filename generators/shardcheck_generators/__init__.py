@@ -1,0 +1,1 @@
+"""What to try: Hypothesis strategies for meshes, shardings, programs and whole cases."""

@@ -1,0 +1,1 @@
+"""One module for each suite: how its cases are made."""

@@ -1,0 +1,104 @@
+"""The suites, as topics: each is one kind of case, and one pytest item."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import NamedTuple
+
+from shardcheck_generators.choices import Choices
+from shardcheck_generators.steps import collectives as collective_steps
+from shardcheck_generators.steps import elementwise, indexing, linalg, reduction, regions, shape
+from shardcheck_generators.suites import (
+    collectives,
+    identities,
+    placement,
+    programs,
+    propagation,
+    transforms,
+)
+from shardcheck_generators.target import Target
+from shardcheck_oracles.case import Case, Suite
+from shardcheck_oracles.laws import LAWS
+
+Build = Callable[[Choices, Target], Case]
+
+SUITE_WEIGHTS: dict[Suite, float] = {
+    "placement": 6,
+    "identities": 8,
+    "collectives": 14,
+    "programs": 54,
+    "transforms": 15,
+    "propagation": 3,
+}
+
+
+class Topic(NamedTuple):
+    suite: Suite
+    name: str
+    build: Build
+    weight: float = 1
+    """Its share within the suite."""
+
+
+_PROGRAMS = {
+    "elementwise": (elementwise.RECIPES, 1),
+    "shapes": (shape.RECIPES, 5),
+    "indexing": (indexing.RECIPES, 4),
+    "reductions": (reduction.RECIPES, 2.5),
+    "linalg": (linalg.RECIPES, 1.5),
+    "regions": (regions.RECIPES, 1.5),
+}
+_DERIVATIVES = {"grad": 4, "grad_of_collectives": 2, "jvp": 0.7, "jvp_of_collectives": 0.5, "remat": 0.7}
+
+TOPICS: tuple[Topic, ...] = (
+    Topic("placement", "put", placement.put),
+    Topic("placement", "assemble", placement.assemble),
+    Topic("placement", "reshard", placement.reshard, 2),
+    Topic("placement", "remesh", placement.remesh, 1.5),
+    Topic("placement", "donate", placement.donate),
+    Topic("placement", "unreduced", placement.unreduced, 1.5),
+    *(
+        Topic("identities", f"{law.name}-{route}", partial(identities.identity, law, route))
+        for law in LAWS.values()
+        for route in law.routes
+    ),
+    *(
+        Topic("collectives", recipe.name, partial(collectives.collective, recipe), recipe.weight)
+        for recipe in collective_steps.RECIPES
+    ),
+    *(
+        Topic("collectives", recipe.name, partial(collectives.collective, recipe), 0.25)
+        for recipe in collective_steps.RARE_RECIPES
+    ),
+    Topic("collectives", "typed_results", collectives.typed_results, 0.7),
+    Topic("collectives", "chain", partial(collectives.collective, None), 5),
+    *(
+        Topic("programs", name, partial(programs.graph, name, recipes), weight)
+        for name, (recipes, weight) in _PROGRAMS.items()
+    ),
+    Topic("programs", "blocks", programs.block, 0.5),
+    *(
+        Topic("transforms", name, partial(transforms.derivative, name), weight)
+        for name, weight in _DERIVATIVES.items()
+    ),
+    Topic("transforms", "grad_of_blocks", transforms.block_gradient, 1.5),
+    Topic("transforms", "vmap", partial(transforms.vmap, "vmap"), 2),
+    Topic("transforms", "vmap_of_collectives", partial(transforms.vmap, "vmap_of_collectives"), 1.5),
+    Topic("propagation", "annotations", propagation.annotations, 5),
+    Topic("propagation", "open_dimensions", propagation.open_dimensions),
+    Topic("propagation", "priorities", propagation.priorities),
+    Topic("propagation", "sub_axes", propagation.sub_axes),
+    Topic("propagation", "partial_reduce", partial(propagation.whole_dimension, "partial_reduce")),
+    Topic("propagation", "sort", partial(propagation.whole_dimension, "sort")),
+)
+
+
+def in_suites(suites: Iterable[str]) -> list[Topic]:
+    chosen = set(suites)
+    return [topic for topic in TOPICS if topic.suite in chosen]
+
+
+def shares(topics: list[Topic]) -> list[float]:
+    totals = dict.fromkeys(SUITE_WEIGHTS, 0.0)
+    for topic in topics:
+        totals[topic.suite] += topic.weight
+    return [SUITE_WEIGHTS[topic.suite] * topic.weight / totals[topic.suite] for topic in topics]

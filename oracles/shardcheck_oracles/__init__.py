@@ -1,0 +1,1 @@
+"""What is right: the data model, NumPy references, laws and the judge."""

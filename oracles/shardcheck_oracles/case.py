@@ -1,0 +1,81 @@
+"""A case: everything needed to run one check again, as plain data."""
+
+import hashlib
+from typing import Literal, get_args
+
+import msgspec
+from msgspec import Struct
+
+from shardcheck_oracles.data import Data
+from shardcheck_oracles.mesh import Mesh, Sharding
+from shardcheck_oracles.program import Program
+from shardcheck_oracles.tensor import Array, TensorType
+
+Suite = Literal["placement", "identities", "collectives", "programs", "transforms", "propagation"]
+SUITES: tuple[Suite, ...] = get_args(Suite)
+Partitioner = Literal["shardy", "gspmd"]
+
+Execution = Literal["jit", "stepwise", "shardy_ops", "shardy_propagation"]
+"""One `jit`; a dispatch for each step; Shardy's collectives; or a module for it to propagate."""
+
+Placement = Literal["device_put", "callback", "shards"]
+
+
+class Input(Struct, frozen=True, omit_defaults=True):
+    type: TensorType
+    data: Data
+    sharding: Sharding
+    placement: Placement = "device_put"
+    donated: bool = False
+
+    def content(self, mesh: Mesh) -> Array:
+        """The value; for an unreduced input, its addends stacked along a new first dimension."""
+        if not self.sharding.unreduced:
+            return self.data.array(self.type)
+        count = mesh.extent(self.sharding.unreduced)
+        return self.data.array(self.type.shaped((count, *self.type.shape)))
+
+
+class Law(Struct, frozen=True, omit_defaults=True):
+    """The claim that a case's last output equals the last output of `other`."""
+
+    name: str
+    route: str
+    other: "Case"
+    witness: str | None = None
+    """A collective that `other` must compile to, or the law has not been tested."""
+
+
+class Case(Struct, frozen=True, omit_defaults=True):
+    suite: str
+    topic: str
+    mesh: Mesh
+    inputs: tuple[Input, ...]
+    program: Program
+    outputs: tuple[Sharding, ...]
+    execution: Execution = "jit"
+    partitioner: Partitioner | None = None
+    """None for the run's."""
+    law: Law | None = None
+    repeats: int = 1
+    """How often the compiled program is run."""
+
+    @property
+    def id(self) -> str:
+        return hashlib.blake2b(msgspec.json.encode(self), digest_size=8).hexdigest()
+
+    @property
+    def sides(self) -> tuple["Case", ...]:
+        return (self, self.law.other) if self.law else (self,)
+
+    def shardings(self) -> list[Sharding]:
+        annotations = [s for step in self.program.walk() for s in step.shardings if s]
+        return [*(given.sharding for given in self.inputs), *annotations, *self.outputs]
+
+    @property
+    def devices_needed(self) -> int:
+        return 1 + max(
+            max((sharding.mesh or side.mesh).devices)
+            for side in self.sides
+            for sharding in (Sharding(()), *side.shardings())
+        )

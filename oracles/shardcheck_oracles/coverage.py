@@ -1,0 +1,92 @@
+"""What a case exercises, as a set of small facts that can be counted across a run."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple, get_args
+
+from shardcheck_oracles import ops
+from shardcheck_oracles.case import Case
+from shardcheck_oracles.infer import Types, case_types
+from shardcheck_oracles.mesh import Mesh, Sharding
+from shardcheck_oracles.ops.elementwise import BinaryKind, UnaryKind
+from shardcheck_oracles.outcome import Witness
+from shardcheck_oracles.program import Program
+from shardcheck_oracles.tensor import Ints
+
+Split = Literal["whole", "propagated", "even", "uneven", "sparse", "unreduced", "reduced", "local"]
+"""How an op's values were sharded. `sparse` is more devices than elements; `local`, per device."""
+SPLITS: tuple[Split, ...] = get_args(Split)
+Mode = Literal["auto", "explicit", "mixed", "manual", "partly manual", "nested manual"]
+MODES: tuple[Mode, ...] = get_args(Mode)
+
+
+class Use(NamedTuple):
+    """One op, as one case used it."""
+
+    op: str
+    split: Split
+    dtype: str
+    mode: Mode
+
+
+def all_op_names() -> list[str]:
+    """The name of everything that generated cases can use."""
+    names = {*get_args(UnaryKind), *get_args(BinaryKind), "case", "partition_id"}
+    renamed = {"unary", "binary", "switch", "axis_index", "arg_reduce", "cumulative", "scan"}
+    tags = {str(op.__struct_config__.tag) for op in get_args(ops.AnyOp)}
+    return sorted(names | tags - renamed - {"fold", "sort_by", "constant"})
+
+
+def split_of(shape: Ints, sharding: Sharding | None, mesh: Mesh) -> Split:
+    if sharding is None:
+        return "propagated"
+    if sharding.unreduced or sharding.reduced:
+        return "unreduced" if sharding.unreduced else "reduced"
+    pairs = list(zip(shape, sharding.counts(mesh), strict=True))
+    if any(count > max(size, 1) for size, count in pairs):
+        return "sparse"
+    if any(size % count for size, count in pairs):
+        return "uneven"
+    return "even" if any(count > 1 for _, count in pairs) else "whole"
+
+
+def _mode(mesh: Mesh, depth: int) -> Mode:
+    kinds = {axis.kind for axis in mesh.axes}
+    if "manual" in kinds:
+        return "nested manual" if depth > 1 else "partly manual" if len(kinds) > 1 else "manual"
+    return "mixed" if len(kinds) > 1 else kinds.pop()
+
+
+def _uses(
+    program: Program, given: Sequence[Sharding], types: Types, mesh: Mesh, depth: int
+) -> Iterator[Use]:
+    known: dict[int, Sharding | None] = dict(zip(program.params, given, strict=False))
+    mode, local = _mode(mesh, depth), len(mesh.named("manual")) == len(mesh.axes)
+    for step in program.steps:
+        known.update(zip(step.results, step.shardings, strict=False))
+        values = step.operands + step.results
+        if values and not isinstance(step.op, ops.Constant):
+            splits = [split_of(types[v].shape, known.get(v), mesh) for v in values]
+            split = "local" if local else max(splits, key=SPLITS.index)
+            data = values[isinstance(step.op, ops.Select | ops.Switch)]
+            yield Use(step.op.name, split, types[data].dtype, mode)
+        manual = step.op.axes if isinstance(step.op, ops.ShardMap) else ()
+        for region in step.regions:
+            yield from _uses(region, (), types, mesh.with_manual(manual), depth + bool(manual))
+
+
+def uses(case: Case) -> tuple[Use, ...]:
+    found: set[Use] = set()
+    for side in case.sides:
+        given = [each.sharding for each in side.inputs]
+        found.update(_uses(side.program, given, case_types(side), side.mesh, 0))
+    return tuple(sorted(found))
+
+
+def features(used: Sequence[Use], witnesses: Sequence[Witness]) -> set[tuple[object, ...]]:
+    """The facts that steer generation: pairs of an op and one way in which it was tried."""
+    collectives = {(c.op, c.group_size, c.dtype) for w in witnesses for c in w.collectives}
+    facts: set[tuple[object, ...]] = set(collectives)
+    for use in used:
+        facts |= {(use.op, use.split, use.mode), (use.op, use.dtype)}
+        facts |= {(use.op, use.split, collective) for collective, _, _ in collectives}
+    return facts

@@ -1,0 +1,265 @@
+"""Runs a program in NumPy: unsharded, and inside a `shard_map` on all devices in lockstep."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import assert_never
+
+import numpy as np
+
+from shardcheck_oracles import bounds, derivatives, layout, ops
+from shardcheck_oracles.bounds import Value, settled
+from shardcheck_oracles.case import Case, Input
+from shardcheck_oracles.mesh import Mesh, Sharding
+from shardcheck_oracles.ops.base import others, several
+from shardcheck_oracles.program import Program, Step
+from shardcheck_oracles.tensor import Array, require, widen
+
+MAX_ITERATIONS = 100_000
+
+Lanes = Sequence[Value]
+"""A value on each device of the manual axes, or just once if all of them hold the same."""
+
+
+def input_value(given: Input, mesh: Mesh) -> Value:
+    content = Value(given.content(mesh))
+    return apply(ops.Reduce(("add",), (0,)), [content])[0] if given.sharding.unreduced else content
+
+
+def case_values(case: Case) -> dict[int, Value]:
+    """The right answer for every value at the top level of the case."""
+    with np.errstate(all="ignore"):
+        inputs = [[input_value(given, case.mesh)] for given in case.inputs]
+        scope = Lockstep(case.mesh).scope(case.program, inputs)
+    return {number: lanes[0] for number, lanes in scope.items()}
+
+
+def expected_outputs(case: Case) -> list[Value]:
+    values = case_values(case)
+    return [values[number] for number in case.program.returns]
+
+
+def apply(op: ops.Op, operands: Sequence[Value], *, bounded: bool = True) -> list[Value]:
+    result = op.reference(*[operand.array for operand in operands])
+    arrays = several(result)
+    slack = op.slack(operands, result) if bounded else None
+    if slack is None:
+        return [Value(array) for array in arrays]
+    slacks = slack if isinstance(slack, tuple) else (slack,) * len(arrays)
+    return [settled(*pair) for pair in zip(arrays, slacks, strict=True)]
+
+
+def _lanewise(function: Callable[..., Sequence[Value]], *operands: Lanes) -> list[Lanes]:
+    count = max(map(len, operands), default=1)
+    if count == 1:
+        return [[value] for value in function([lanes[0] for lanes in operands])]
+    full = [lanes if len(lanes) == count else [lanes[0]] * count for lanes in operands]
+    return list(zip(*map(function, zip(*full, strict=True)), strict=True))
+
+
+def _taken(lanes: Lanes, index: int, dim: int) -> Lanes:
+    return [value.map(lambda x: np.asarray(x.take(index, dim))) for value in lanes]
+
+
+def _stacked(rows: Sequence[Lanes], dim: int) -> Lanes:
+    def stack(values: Sequence[Value]) -> list[Value]:
+        slack = None if bounds.all_exact(values) else np.stack([v.spread for v in values], dim)
+        return [Value(np.stack([value.array for value in values], dim), slack)]
+
+    return _lanewise(stack, *rows)[0]
+
+
+def _chosen(choices: Sequence[int], options: Sequence[Sequence[Lanes]]) -> list[Lanes]:
+    """For each lane, the results of the option that it chose."""
+    return [
+        [result[choice][lane % len(result[choice])] for lane, choice in enumerate(choices)]
+        for result in zip(*options, strict=True)
+    ]
+
+
+def _decided(lanes: Lanes) -> list[int]:
+    require(bounds.all_exact(lanes), "control flow depends on an uncertain value")
+    return [int(value.array) for value in lanes]
+
+
+class Lockstep:
+    """Evaluates programs on every device of `manual` at once.
+
+    With `bounded` off it computes values alone, as a backend would.
+    """
+
+    def __init__(self, mesh: Mesh, manual: Sequence[str] = (), *, bounded: bool = True) -> None:
+        self.mesh = mesh
+        self.grid = Mesh.over(map(mesh.axis, manual))
+        self.bounded = bounded
+
+    def scope(self, program: Program, params: Sequence[Lanes]) -> dict[int, Lanes]:
+        scope = dict(zip(program.params, params, strict=True))
+        for step in program.steps:
+            results = self.step(step, [scope[operand] for operand in step.operands])
+            scope.update(zip(step.results, results, strict=True))
+        return scope
+
+    def run(self, program: Program, params: Sequence[Lanes]) -> list[Lanes]:
+        scope = self.scope(program, params)
+        return [scope[number] for number in program.returns]
+
+    def step(self, step: Step, operands: Sequence[Lanes]) -> Sequence[Lanes]:
+        op = step.op
+        if isinstance(op, ops.Collective):
+            return [self._collective(op, operands)]
+        if step.regions and isinstance(op, ops.AnyRegionOp):
+            return self._regions(op, step.regions, operands)
+        return _lanewise(partial(apply, op, bounded=self.bounded), *operands)
+
+    def _collective(self, op: ops.Collective, operands: Sequence[Lanes]) -> Lanes:
+        groups = layout.groups(self.grid, op.axes)
+        if op.groups is not None:
+            groups = tuple(tuple(along[i] for i in part) for along in groups for part in op.groups)
+        results: dict[int, Value] = {}
+        for group in groups:
+            members = [[lanes[lane % len(lanes)] for lane in group] for lanes in operands]
+            arrays = op.reference(len(group), *([v.array for v in values] for values in members))
+            slacks = (op.group_slack(members) if self.bounded else ()) or [None] * len(group)
+            results.update(zip(group, map(settled, arrays, slacks), strict=True))
+        lanes = [results[lane] for lane in range(self.grid.size)]
+        return lanes[:1] if all(v.array is lanes[0].array for v in lanes) and (
+            bounds.all_exact(lanes)
+        ) else lanes
+
+    def _regions(
+        self, op: ops.AnyRegionOp, regions: Sequence[Program], operands: Sequence[Lanes]
+    ) -> Sequence[Lanes]:
+        body = regions[-1]
+        match op:
+            case ops.ShardMap():
+                return self._shard_map(op, body, operands)
+            case ops.While():
+                return self._while(op, regions[0], body, operands)
+            case ops.Scan():
+                carry, rows, *rest = operands
+                order = range(len(rows[0].array))[:: -1 if op.reverse else 1]
+                written = {}
+                for index in order:
+                    carry, written[index] = self.run(body, [carry, _taken(rows, index, 0), *rest])
+                return carry, _stacked([written[index] for index in sorted(order)], 0)
+            case ops.Switch():
+                choices = [i if 0 <= i < len(regions) else -1 for i in _decided(operands[0])]
+                taken = sorted(set(choices))
+                options = [self.run(regions[choice], operands[1:]) for choice in taken]
+                return options[0] if len(taken) == 1 else _chosen(
+                    [taken.index(choice) for choice in choices], options
+                )
+            case ops.Remat():
+                return self.run(body, operands)
+            case ops.Vmap():
+                pairs = list(zip(operands, op.in_dims, strict=True))
+                size = next(x[0].array.shape[dim] for x, dim in pairs if dim is not None)
+                results = [
+                    self.run(body, [x if dim is None else _taken(x, row, dim) for x, dim in pairs])
+                    for row in range(size)
+                ]
+                return [_stacked(rows_, op.out_dim) for rows_ in zip(*results, strict=True)]
+            case ops.Jvp() | ops.Grad():
+                require(not self.grid.axes, "derivatives are taken outside shard_map")
+                return [[self._derivative(op, body, [lanes[0] for lanes in operands])]]
+            case ops.Fold():
+                return _lanewise(partial(self._fold, op, body), *operands)
+            case ops.SortBy():
+                return _lanewise(partial(self._sort_by, op, body), *operands)
+            case _:
+                assert_never(op)
+
+    def _while(
+        self, op: ops.While, condition: Program, body: Program, operands: Sequence[Lanes]
+    ) -> Sequence[Lanes]:
+        carries, rest = list(operands[: op.carries]), list(operands[op.carries :])
+        for _ in range(MAX_ITERATIONS):
+            going = _decided(self.run(condition, carries + rest)[0])
+            if not any(going):
+                break
+            after = self.run(body, carries + rest)
+            carries = after if all(going) else _chosen(going, [carries, after])
+        require(not any(going), f"a loop runs more than {MAX_ITERATIONS} times")
+        return carries
+
+    def _shard_map(self, op: ops.ShardMap, body: Program, operands: Sequence[Lanes]) -> list[Lanes]:
+        inner = Lockstep(self.mesh, self.grid.names + op.axes, bounded=self.bounded)
+        local = Mesh.over(map(self.mesh.axis, op.axes))
+        params = []
+        for lanes, spec in zip(operands, op.in_specs, strict=True):
+            windows = layout.windows(lanes[0].array.shape, spec, local)
+            params.append(
+                [
+                    lanes[outer % len(lanes)].map(partial(layout.cut, window=window))
+                    for outer in range(self.grid.size)
+                    for window in windows
+                ]
+            )
+        results: list[Lanes] = []
+        for lanes, spec in zip(inner.run(body, params), op.out_specs, strict=True):
+            if spec.unreduced:
+                total = ops.AllReduce(tuple(map(str, spec.unreduced)), None, "add")
+                lanes = inner._collective(total, [lanes])
+            full = [lanes[lane % len(lanes)] for lane in range(inner.grid.size)]
+            starts = range(0, len(full), local.size)
+            results.append([_assembled(full[i : i + local.size], spec, local) for i in starts])
+        return results
+
+    def _derivative(self, op: ops.Jvp | ops.Grad, body: Program, operands: Lanes) -> Value:
+        seed, *arguments = operands
+
+        def function(point: Value, *, bounded: bool) -> Value:
+            params = [[point if i == op.wrt else value] for i, value in enumerate(arguments)]
+            return Lockstep(self.mesh, bounded=bounded).run(body, params)[0][0]
+
+        rule = derivatives.jvp if isinstance(op, ops.Jvp) else derivatives.vjp
+        return rule(function, arguments[op.wrt], seed, quadratic=op.quadratic)
+
+    def _elementwise(self, body: Program, arrays: Sequence[Array]) -> list[Array]:
+        results = Lockstep(self.mesh, bounded=False).run(body, [[Value(x)] for x in arrays])
+        shape = np.broadcast_shapes(*(array.shape for array in arrays))
+        return [np.broadcast_to(lanes[0].array, shape) for lanes in results]
+
+    def _fold(self, op: ops.Fold, body: Program, operands: Lanes) -> Lanes:
+        count = len(operands) // 2
+        shape = operands[0].array.shape
+        kept = others(len(shape), op.dims)
+        flat = (math.prod(shape[d] for d in op.dims), *(shape[d] for d in kept))
+        rows = [value.array.transpose(op.dims + kept).reshape(flat) for value in operands[:count]]
+        state = [np.broadcast_to(value.array, flat[1:]) for value in operands[count:]]
+        for index in range(flat[0]):
+            state = self._elementwise(body, state + [row[index, ...] for row in rows])
+        doubt = sum(value.spread for value in operands[:count]) + np.zeros(shape)
+        return [settled(x, bounds.undefined_where((doubt > 0).any(op.dims))) for x in state]
+
+    def _sort_by(self, op: ops.SortBy, body: Program, operands: Lanes) -> Lanes:
+        rows = [np.moveaxis(value.array, op.dim, -1) for value in operands]
+        pairs = [side for row in rows for side in (row[..., :, None], row[..., None, :])]
+        (less,) = self._elementwise(body, pairs)
+        # An element's place is the number of others that must come before it.
+        earlier = np.triu(np.ones(less.shape[-2:], bool), 1)
+        places = (less | (earlier & ~less.swapaxes(-1, -2))).sum(-2)
+        order = np.moveaxis(np.argsort(places, -1, "stable"), -1, op.dim)
+        doubt = sum(value.spread for value in operands) + np.zeros(order.shape)
+        slack = bounds.undefined_where((doubt > 0).any(op.dim, keepdims=True))
+        return [settled(np.take_along_axis(v.array, order, op.dim), slack) for v in operands]
+
+
+def _assembled(shards: Lanes, spec: Sharding, mesh: Mesh) -> Value:
+    first = shards[0].array
+    shape = tuple(n * count for n, count in zip(first.shape, spec.counts(mesh), strict=True))
+    array = np.empty(shape, first.dtype)
+    slack = None if bounds.all_exact(shards) else np.zeros(shape)
+    seen: dict[int, Array] = {}
+    owners = layout.indices(mesh, spec.splitting)
+    for shard, window, owner in zip(shards, layout.windows(shape, spec, mesh), owners, strict=True):
+        twin = seen.setdefault(owner, shard.array)
+        require(
+            twin is shard.array or np.array_equal(widen(twin), widen(shard.array), equal_nan=True),
+            f"a result differs along an axis that {spec} calls replicated",
+        )
+        array[window] = shard.array
+        if slack is not None:
+            slack[window] = np.maximum(slack[window], shard.spread)
+    return Value(array, slack)

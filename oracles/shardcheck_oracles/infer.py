@@ -1,0 +1,188 @@
+"""Type checking: gives every value of a case its type, or says which rule the case breaks."""
+
+from collections.abc import Sequence
+from typing import assert_never
+
+from shardcheck_oracles import layout, ops
+from shardcheck_oracles.case import Case
+from shardcheck_oracles.mesh import Mesh, Sharding
+from shardcheck_oracles.ops.base import others, require_alike, require_dims, several, sizes
+from shardcheck_oracles.program import Program, Step
+from shardcheck_oracles.tensor import InvalidCaseError, TensorType, require
+
+MAX_TENSOR_BYTES = 1 << 32
+MAX_RANK = 16
+MAX_NESTING = 32
+MAX_REPEATS = 1000
+
+Types = dict[int, TensorType]
+Results = tuple[TensorType, ...]
+
+
+def case_types(case: Case) -> Types:
+    """The types of the first side's values. Both sides of a law are checked."""
+    if case.law:
+        require(not case.law.other.law, "a law has two sides")
+        case_types(case.law.other)
+    case.mesh.validate()
+    require(case.mesh.axes and not case.mesh.named("manual"), "a case starts on a global mesh")
+    require(1 <= case.repeats <= MAX_REPEATS, f"repeats must be from 1 to {MAX_REPEATS}")
+    checker = _Checker()
+    inputs = tuple(given.type for given in case.inputs)
+    outputs = checker.program(case.program, inputs, case.mesh)
+    require(len(outputs) == len(case.outputs), "each output needs a sharding")
+    shardings = (*(given.sharding for given in case.inputs), *case.outputs)
+    for type_, sharding in zip(inputs + outputs, shardings, strict=True):
+        _require_even(type_, sharding, case.mesh)
+    return checker.types
+
+
+def step_types(step: Step, operands: Sequence[TensorType], mesh: Mesh) -> Results:
+    return _Checker().results(step, tuple(operands), mesh)
+
+
+def group_size(op: ops.Collective, mesh: Mesh) -> int:
+    require(op.axes and len(set(op.axes)) == len(op.axes), "axes must be distinct")
+    require(set(op.axes) <= set(mesh.named("manual")), f"axes {op.axes} are not all manual")
+    size = mesh.extent(op.axes)
+    if op.groups is None:
+        return size
+    members = sorted(index for group in op.groups for index in group)
+    require(members == list(range(size)) and all(op.groups), "groups must cover each index once")
+    equal = len({len(group) for group in op.groups}) == 1
+    require(equal or isinstance(op, ops.AllReduce), "groups must be of one size")
+    return len(op.groups[0])
+
+
+def _require_even(type_: TensorType, sharding: Sharding, mesh: Mesh) -> None:
+    sharding.validate(type_.rank, mesh)
+    require(sharding.divides(type_.shape, mesh), f"{sharding} does not divide {type_}")
+
+
+def _without(type_: TensorType, dim: int) -> TensorType:
+    require_dims([dim], type_.rank)
+    return type_.shaped(sizes(type_, others(type_.rank, [dim])))
+
+
+def _stacked(type_: TensorType, dim: int, size: int) -> TensorType:
+    require_dims([dim], type_.rank + 1)
+    return type_.shaped((*type_.shape[:dim], size, *type_.shape[dim:]))
+
+
+class _Checker:
+    def __init__(self) -> None:
+        self.types: Types = {}
+        self.depth = 0
+
+    def program(self, program: Program, params: Results, mesh: Mesh) -> Results:
+        self.depth += 1
+        require(self.depth <= MAX_NESTING, f"regions nest deeper than {MAX_NESTING}")
+        scope: Types = {}
+
+        def define(values: Sequence[int], types: Results) -> None:
+            require(len(values) == len(types), f"{len(types)} values are given {len(values)} names")
+            for value, type_ in zip(values, types, strict=True):
+                require(value >= 0 and value not in self.types, f"%{value} is defined twice")
+                require(min(type_.shape, default=0) >= 0, f"{type_} has a negative size")
+                require(type_.rank <= MAX_RANK, f"a rank of {type_.rank} is over {MAX_RANK}")
+                require(type_.nbytes <= MAX_TENSOR_BYTES, f"{type_} is over the limit of 4 GiB")
+                scope[value] = self.types[value] = type_
+
+        def used(values: Sequence[int]) -> Results:
+            require(all(value in scope for value in values), f"some of {values} are not defined")
+            return tuple(scope[value] for value in values)
+
+        define(program.params, params)
+        for step in program.steps:
+            try:
+                results = self.results(step, used(step.operands), mesh)
+                define(step.results, results)
+                require(len(step.shardings) in (0, len(results)), "one sharding a result")
+                for sharding, type_ in zip(step.shardings, results, strict=False):
+                    if sharding:
+                        sharding.validate(type_.rank, mesh)
+            except (ValueError, TypeError) as error:  # Either can mean a wrong number of operands.
+                raise InvalidCaseError(f"{step.source or step.op.name}: {error}") from error
+        self.depth -= 1
+        return used(program.returns)
+
+    def results(self, step: Step, operands: Results, mesh: Mesh) -> Results:
+        op = step.op
+        if isinstance(op, ops.AnyRegionOp):
+            return self._region_results(op, step.regions, operands, mesh)
+        require(not step.regions, "this op has no regions")
+        if isinstance(op, ops.Collective):
+            return several(op.infer(group_size(op, mesh), *operands))
+        return several(op.infer(*operands))
+
+    def _shard_map(self, op: ops.ShardMap, body: Program, operands: Results, mesh: Mesh) -> Results:
+        require(op.axes and len(set(op.axes)) == len(op.axes), "axes must be distinct")
+        require(all(mesh.axis(a).kind != "manual" for a in op.axes), "an axis is already manual")
+        for spec in op.in_specs + op.out_specs:
+            require(spec.only(op.axes) == spec, f"{spec} names an axis that is not manual")
+        shards = []
+        for type_, spec in zip(operands, op.in_specs, strict=True):
+            _require_even(type_, spec, mesh)
+            require(not spec.unreduced, "a body cannot see how a sum is divided")
+            shards.append(type_.shaped(layout.shard_shape(type_.shape, spec, mesh)))
+        results = []
+        returned = self.program(body, tuple(shards), mesh.with_manual(op.axes))
+        for type_, spec in zip(returned, op.out_specs, strict=True):
+            spec.validate(type_.rank, mesh)
+            pairs = zip(type_.shape, spec.counts(mesh), strict=True)
+            results.append(type_.shaped(size * count for size, count in pairs))
+        return tuple(results)
+
+    def _region_results(
+        self, op: ops.AnyRegionOp, regions: Sequence[Program], operands: Results, mesh: Mesh
+    ) -> Results:
+        wanted = {ops.While: 2, ops.Switch: max(1, len(regions))}.get(type(op), 1)
+        require(len(regions) == wanted, f"it needs {wanted} regions")
+        body = regions[-1]
+        match op:
+            case ops.ShardMap():
+                return self._shard_map(op, body, operands, mesh)
+            case ops.While():
+                verdict = self.program(regions[0], operands, mesh)
+                require(verdict == (TensorType("bool", ()),), "the condition must give a bool")
+                results = self.program(body, operands, mesh)
+                require(results == operands[: op.carries], "the body changes a carry's type")
+                return results
+            case ops.Scan():
+                carry, rows, *rest = operands
+                after, row = self.program(body, (carry, _without(rows, 0), *rest), mesh)
+                require_alike(carry, after)
+                require(rows.shape[0] > 0 and op.unroll > 0, "there must be a row")
+                return carry, _stacked(row, 0, rows.shape[0])
+            case ops.Switch():
+                require(operands[:1] == (TensorType("s32", ()),), "the index must be an s32")
+                branches = {self.program(region, operands[1:], mesh) for region in regions}
+                require(len(branches) == 1, "branches give different types")
+                return branches.pop()
+            case ops.Remat():
+                return self.program(body, operands, mesh)
+            case ops.Vmap():
+                pairs = list(zip(operands, op.in_dims, strict=True))
+                rows_ = tuple(x if dim is None else _without(x, dim) for x, dim in pairs)
+                (batch,) = {x.shape[dim] for x, dim in pairs if dim is not None}
+                require(batch > 0 and mesh.extent(op.spmd_axes), "there must be a row")
+                return tuple(_stacked(x, op.out_dim, batch) for x in self.program(body, rows_, mesh))
+            case ops.Jvp() | ops.Grad():
+                seed, *arguments = operands
+                require_dims([op.wrt], len(arguments))
+                (result,) = self.program(body, tuple(arguments), mesh)
+                ends = (arguments[op.wrt], result)
+                require(all(end.traits.kind == "float" for end in ends), "it needs floats")
+                require_alike(seed, ends[isinstance(op, ops.Grad)])
+                return (ends[isinstance(op, ops.Jvp)],)
+            case ops.Fold():
+                inputs, scalars = operands[: len(operands) // 2], operands[len(operands) // 2 :]
+                require(self.program(body, scalars * 2, mesh) == scalars, "the body changes a type")
+                require_dims(op.dims, inputs[0].rank)
+                return tuple(x.shaped(sizes(x, others(x.rank, op.dims))) for x in inputs)
+            case ops.SortBy():
+                require_dims([op.dim], operands[0].rank)
+                self.program(body, tuple(x.shaped(()) for x in operands for _ in "ab"), mesh)
+                return operands
+            case _:
+                assert_never(op)

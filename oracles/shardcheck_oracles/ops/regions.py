@@ -1,0 +1,93 @@
+"""Ops that run programs of their own, which their step holds as regions.
+
+Regions are closed. Operands beyond those that an op names are passed on unchanged, as the last
+parameters of each region. The type rules are in `infer`, and the meanings in `evaluate`.
+"""
+
+from shardcheck_oracles.mesh import Sharding
+from shardcheck_oracles.ops.base import Op
+from shardcheck_oracles.tensor import Ints
+
+
+class RegionOp(Op, frozen=True):
+    pass
+
+
+class ShardMap(RegionOp, frozen=True):
+    """Runs the body on each shard, with `axes` manual."""
+
+    axes: tuple[str, ...]
+    in_specs: tuple[Sharding, ...]
+    out_specs: tuple[Sharding, ...]
+    check_vma: bool = True
+
+
+class While(RegionOp, frozen=True):
+    """Regions: the condition and the body, which returns the first `carries` operands anew."""
+
+    carries: int
+
+
+class Scan(RegionOp, frozen=True):
+    """Operands: a carry, and rows. The body maps the carry and a row to a carry and a row."""
+
+    reverse: bool = False
+    unroll: int = 1
+
+    @property
+    def name(self) -> str:
+        return "while"
+
+
+class Switch(RegionOp, frozen=True):
+    """Runs the region that the first operand picks, or the last if it is too large."""
+
+    @property
+    def name(self) -> str:
+        return "case"
+
+
+class Remat(RegionOp, frozen=True):
+    """Runs the body, which a gradient recomputes."""
+
+
+class Vmap(RegionOp, frozen=True):
+    in_dims: tuple[int | None, ...]
+    out_dim: int
+    spmd_axes: tuple[str, ...] = ()
+
+
+class Derivative(RegionOp, frozen=True):
+    """Differentiates the body's one result by parameter `wrt`. A seed precedes the operands."""
+
+    wrt: int
+    quadratic: bool = False
+    """The body must be affine in that parameter, or with this, quadratic."""
+
+
+class Jvp(Derivative, frozen=True):
+    """The seed is a tangent of the parameter, and the result is the tangent of the body's."""
+
+
+class Grad(Derivative, frozen=True):
+    """The seed is a cotangent of the body's result, and the result is the parameter's."""
+
+
+class Fold(RegionOp, frozen=True):
+    """A reduction by any elementwise body. Operands: the inputs, then their initial values."""
+
+    dims: Ints
+
+    @property
+    def name(self) -> str:
+        return "reduce"
+
+
+class SortBy(RegionOp, frozen=True):
+    """A stable sort by any elementwise comparator, which takes two elements of each operand."""
+
+    dim: int
+
+    @property
+    def name(self) -> str:
+        return "sort"

@@ -1,0 +1,114 @@
+"""What a backend did with a case, and what the judge made of it."""
+
+import re
+from typing import Literal, NamedTuple, get_args
+
+from msgspec import Struct
+
+from shardcheck_oracles.case import Partitioner
+from shardcheck_oracles.mesh import Sharding
+from shardcheck_oracles.tensor import Array, Ints
+
+Verdict = Literal["pass", "mismatch", "error", "crash", "timeout", "unsupported", "inconclusive"]
+VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
+FAILURES: tuple[Verdict, ...] = ("mismatch", "error", "crash", "timeout")
+
+Buffers = dict[int, Array]
+"""One output's contents, by device."""
+
+
+class Communication(Struct, frozen=True, array_like=True):
+    """One collective in a compiled program."""
+
+    op: str
+    group_size: int
+    dtype: str
+    nbytes: int
+    """The size of its result on each device."""
+
+
+class Witness(Struct, frozen=True, omit_defaults=True):
+    """What really ran."""
+
+    partitioner: Partitioner | None = None
+    """None where nothing was compiled."""
+    collectives: tuple[Communication, ...] = ()
+    executables: int = 0
+    memory: int = 0
+    """The bytes that the compiler planned for each device."""
+
+    @property
+    def ops(self) -> list[str]:
+        return sorted({collective.op for collective in self.collectives})
+
+
+class Failure(Struct, frozen=True):
+    verdict: Literal["error", "crash", "timeout", "unsupported", "harness"]
+    message: str
+
+
+class Observation(Struct, frozen=True):
+    runs: tuple[tuple[Buffers, ...], ...] = ()
+    """The outputs of the first run, and of the first repeat that gave something else."""
+    witness: Witness = Witness()
+    failure: Failure | None = None
+    propagated: dict[int, Sharding] = {}
+    """The shardings that Shardy's propagation gave to values."""
+    note: str = ""
+    texts: dict[str, str] = {}
+    """The compiler's input and output by file name, where they were asked for."""
+
+
+class Mismatch(Struct, frozen=True):
+    """Where one output is wrong."""
+
+    output: int
+    shape: Ints
+    sharding: Sharding
+    wrong: dict[int, Ints]
+    """For each device at fault, the first wrong places, as flat indices into its buffer."""
+
+
+class Outcome(Struct, frozen=True, omit_defaults=True):
+    verdict: Verdict
+    detail: str = ""
+    witnesses: tuple[Witness, ...] = ()
+    """One for each side."""
+    sharded: bool = False
+    """Whether the case spread data over several devices."""
+    mismatch: Mismatch | None = None
+    harness_failed: bool = False
+    note: str = ""
+
+    @property
+    def failed(self) -> bool:
+        return self.verdict in FAILURES
+
+    @property
+    def symptom(self) -> "Symptom":
+        if self.verdict in ("error", "crash"):
+            return Symptom(self.verdict, gist(self.detail))
+        by_rule = self.verdict == "mismatch" and self.mismatch is None
+        return Symptom(self.verdict, gist(self.detail.partition(":")[0]) if by_rule else "")
+
+
+class Symptom(NamedTuple):
+    """What must stay the same while a failure is shrunk."""
+
+    verdict: Verdict
+    gist: str
+
+
+_PARTICULARS = re.compile(
+    r"\b(?:pred|[a-z]+\d+\w*)\[[^\]]*\](?:\{[\d,]*\})?"  # HLO shapes
+    r"|tensor<[^>]*>+|%[\w.-]+|\([^()]*\d[^()]*\)|\{[^{}]*\}|\[[^\]]*\d[^\]]*\]|0x\w+|-?\d+"
+)
+
+
+def gist(message: str) -> str:
+    """A message's first line, without the shapes, names and numbers of one particular case."""
+    line = message.strip().partition("\n")[0]
+    if check := re.search(r"Check failed: (?:[^(]|\([^\d-])*?(?= \(-?\d|$| [A-Z%{])", line):
+        return check[0].strip()[:120]
+    line = re.split(r"[:,;]? %[\w.-]+ = ", line)[0]
+    return " ".join(_PARTICULARS.sub("", line).split())[:120]

@@ -1,0 +1,94 @@
+"""The records that a run stores."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from shardcheck_oracles.case import Case, Partitioner
+from shardcheck_oracles.coverage import Use
+from shardcheck_oracles.outcome import Outcome, Verdict
+from shardcheck_oracles.tensor import DType
+
+FORMAT = 1
+
+
+class Environment(Struct, frozen=True, omit_defaults=True):
+    """A backend, as a worker found it."""
+
+    jax: str
+    jaxlib: str
+    platform: str
+    partitioner: Partitioner
+    devices: int
+    device_kind: str = ""
+    platform_version: str = ""
+    partitioners: tuple[Partitioner, ...] = ()
+    dtypes: tuple[DType, ...] = ()
+    shardy_ops: tuple[str, ...] = ()
+    """The Shardy collectives that this jaxlib can lower."""
+    can_screen: bool = False
+    builtin_cpu: bool = False
+    processes: int = 1
+    plugin_sha256: str | None = None
+    flags: dict[str, str] = {}
+
+    def __str__(self) -> str:
+        return f"jax {self.jax}, {self.platform}, {self.partitioner}"
+
+
+class Result(Struct, frozen=True, omit_defaults=True):
+    """A line of `results.jsonl`."""
+
+    id: str
+    suite: str
+    topic: str
+    verdict: Verdict
+    seconds: float
+    mesh: str
+    uses: tuple[Use, ...]
+    outcome: Outcome
+    case: Case
+    route: str | None = None
+
+
+Blame = Literal["op", "sharding", "backend", "unknown"]
+"""Wrong unsharded too; a sharding fault that built-in CPU has; or this backend's own."""
+
+Trial = Literal["right", "wrong", "not run"]
+
+
+class Finding(Struct, frozen=True):
+    """One cause of failures, with its smallest case."""
+
+    verdict: Verdict
+    known: str | None
+    ops: tuple[str, ...]
+    case: Case
+    outcome: Outcome
+    case_ids: tuple[str, ...]
+    unsharded: Trial = "not run"
+    builtin_cpu: Trial = "not run"
+    partitioned: Trial = "not run"
+    """What the partitioned program gives in simulation."""
+    recurs: bool = True
+    simulated: bool = False
+    """Seen in simulation alone, on a mesh too large to run."""
+    shrink_seconds: float = 0.0
+    waiver: str | None = None
+
+    @property
+    def blame(self) -> Blame:
+        if not self.recurs:
+            return "unknown"
+        if self.builtin_cpu == "right":
+            return "backend"
+        if self.unsharded == "wrong":
+            return "op"
+        return "sharding" if self.builtin_cpu == "wrong" or self.simulated else "unknown"
+
+    @property
+    def cause(self) -> tuple[object, ...]:
+        """Findings with equal causes are merged."""
+        if self.known:
+            return (self.known,)
+        return (self.outcome.symptom, frozenset(self.ops) if self.recurs else None, self.waiver)

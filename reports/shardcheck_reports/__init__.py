@@ -1,0 +1,1 @@
+"""What to tell: renders stored outcomes."""
