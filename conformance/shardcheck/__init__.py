@@ -1,0 +1,1 @@
+"""Property-based conformance tests for the sharding semantics of JAX backends."""

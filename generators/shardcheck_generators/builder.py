@@ -83,6 +83,8 @@ class Builder:
         self.params: list[Node] = []
         self.captured: list[Node] = []
         self.steps: list[Step] = []
+        self.varies_enough = True
+        """Whether each collective's operand varies along its axes, as `check_vma` demands."""
         self.pool: list[Node] = []
         """The values that later steps may use."""
 
@@ -173,6 +175,8 @@ class Builder:
         shardings = [self._annotation(type_, sharding) for type_ in types]
         data = operands[: op.carried] if isinstance(op, ops.base.Movement) else operands
         varying = frozenset[str]().union(*(node.varying for node in operands))
+        if isinstance(op, ops.Collective) and operands and not varying >= set(op.axes):
+            self.varies_enough = False
         joined = Node(
             0,
             types[0],

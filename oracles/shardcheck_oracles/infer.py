@@ -27,13 +27,19 @@ def case_types(case: Case) -> Types:
     case.mesh.validate()
     require(case.mesh.axes and not case.mesh.named("manual"), "a case starts on a global mesh")
     require(1 <= case.repeats <= MAX_REPEATS, f"repeats must be from 1 to {MAX_REPEATS}")
-    checker = _Checker()
-    inputs = tuple(given.type for given in case.inputs)
-    outputs = checker.program(case.program, inputs, case.mesh)
-    require(len(outputs) == len(case.outputs), "each output needs a sharding")
+    require(case.inputs and case.outputs, "a case needs an input and an output")
+    require(len(case.program.returns) == len(case.outputs), "each output needs a sharding")
+    types = program_types(case)
     shardings = (*(given.sharding for given in case.inputs), *case.outputs)
-    for type_, sharding in zip(inputs + outputs, shardings, strict=True):
-        _require_even(type_, sharding, case.mesh)
+    for value, sharding in zip(case.program.params + case.program.returns, shardings, strict=True):
+        _require_even(types[value], sharding, case.mesh)
+    return types
+
+
+def program_types(case: Case) -> Types:
+    """Checks the steps alone."""
+    checker = _Checker()
+    checker.program(case.program, tuple(given.type for given in case.inputs), case.mesh)
     return checker.types
 
 

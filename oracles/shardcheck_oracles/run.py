@@ -71,8 +71,12 @@ class Finding(Struct, frozen=True):
     partitioned: Trial = "not run"
     """What the partitioned program gives in simulation."""
     recurs: bool = True
+    shrunk: bool = True
+    """False where the run was stopped first."""
     simulated: bool = False
     """Seen in simulation alone, on a mesh too large to run."""
+    explanation: str = ""
+    """The catalogue's title for a known fault."""
     shrink_seconds: float = 0.0
     waiver: str | None = None
 
@@ -91,4 +95,38 @@ class Finding(Struct, frozen=True):
         """Findings with equal causes are merged."""
         if self.known:
             return (self.known,)
-        return (self.outcome.symptom, frozenset(self.ops) if self.recurs else None, self.waiver)
+        culprits = frozenset(self.ops) if self.recurs and self.shrunk else None
+        return (self.outcome.symptom, culprits, self.waiver)
+
+    @property
+    def is_new(self) -> bool:
+        return not (self.known or self.waiver)
+
+
+class FindingEntry(Struct, frozen=True):
+    """A finding, as `summary.json` lists it. Paths are relative to the run's folder."""
+
+    verdict: Verdict
+    known: str | None
+    cases: int
+    ops: tuple[str, ...]
+    case: str
+    script: str
+    blame: Blame
+    simulated: bool
+    waiver: str | None
+
+
+class Summary(Struct, kw_only=True):
+    format: int = FORMAT
+    command: str
+    environment: Environment
+    seed: int | None = None
+    strict: bool = False
+    complete: bool = False
+    """False while a run is going, and if it was stopped."""
+    status: int | None = None
+    seconds: float = 0.0
+    counts: dict[Verdict, int] = {}
+    screened: int = 0
+    findings: list[FindingEntry] = []

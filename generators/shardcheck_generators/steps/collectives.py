@@ -32,7 +32,7 @@ def _scope(b: Builder, *, grouped: bool = True) -> tuple[tuple[str, ...], Groups
 
 
 def _signed(b: Builder, dim: int, rank: int) -> int:
-    return dim - rank if b.choose.chance(0.25) else dim
+    return dim - rank if b.choose.chance(0.12) else dim
 
 
 def _varying(node: Node, axes: tuple[str, ...]) -> Node:
@@ -111,7 +111,7 @@ def all_to_all(b: Builder, x: Node) -> Node:
 def ppermute(b: Builder, x: Node) -> Node:
     choose = b.choose
     axes, _, size = _scope(b, grouped=False)
-    if not choose.chance(0.2):  # Recent JAX refuses axes against the mesh's order.
+    if not choose.chance(0.15):  # Recent JAX refuses axes against the mesh's order.
         axes = tuple(name for name in b.mesh.names if name in axes)
     shift = choose.below(size)
     ring = [(index + shift) % size for index in range(size)]

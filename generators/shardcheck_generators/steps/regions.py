@@ -55,7 +55,7 @@ class ManualBuilder(Builder):
         nodes, specs = zip(*(returns or map(self._exit_spec, self.unused())), strict=True)
         body = self.program(nodes)
         typed = any(s.unreduced or s.reduced for s in specs)
-        checked = typed or (_can_check_vma(body) and self.choose.chance(0.6))
+        checked = typed or (self.varies_enough and _can_check_vma(body) and self.choose.chance(0.6))
         op = ops.ShardMap(self.axes, tuple(self.in_specs), specs, checked and self.depth == 1)
         like = [replace(node, varying=node.varying - set(self.axes)) for node in nodes]
         results = self.outer.add_many(

@@ -9,7 +9,8 @@ from shardcheck_generators.choices import Choices
 from shardcheck_generators.target import Target
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.laws import LawDefinition, Route, Setting
-from shardcheck_oracles.mesh import Axes, Axis, AxisKind, AxisRef, Mesh, Sharding, SubAxis
+from shardcheck_oracles.mesh import Axes, Axis, AxisKind, AxisRef, Mesh, SubAxis
+from shardcheck_oracles.rewrite import map_shardings
 from shardcheck_oracles.routes import law_case
 from shardcheck_oracles.tensor import EXOTIC_DTYPES, TensorType
 
@@ -67,18 +68,9 @@ def with_sub_axes(case: Case, first: int) -> Case:
         minor.name: (SubAxis(major.name, major.size, minor.size),),
     }
 
-    def renamed(sharding: Sharding | None) -> Sharding | None:
-        return sharding and sharding.renamed(mapping)
-
-    steps = tuple(replace(s, shardings=tuple(map(renamed, s.shardings))) for s in case.program.steps)
-    return replace(
-        case,
-        mesh=Mesh(axes, case.mesh.devices),
-        inputs=tuple(replace(given, sharding=renamed(given.sharding)) for given in case.inputs),
-        program=replace(case.program, steps=steps),
-        outputs=tuple(map(renamed, case.outputs)),
-        law=case.law and replace(case.law, other=with_sub_axes(case.law.other, first)),
-    )
+    law = case.law and replace(case.law, other=with_sub_axes(case.law.other, first))
+    renamed = map_shardings(case, lambda sharding: sharding.renamed(mapping))
+    return replace(renamed, mesh=Mesh(axes, case.mesh.devices), law=law)
 
 
 def maybe_with_sub_axes(choose: Choices, target: Target, case: Case) -> Case:

@@ -1,0 +1,114 @@
+"""Every difference between the supported JAX versions. Features are probed, never versions.
+
+Functions that a case needs are copied into its `repro.py`, so they import only JAX and NumPy.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+
+def dimensions(spec: Any) -> tuple[Any, ...]:
+    """Some versions will not iterate over a spec that has unreduced axes."""
+    return tuple(getattr(spec, "partitions", spec))
+
+
+def call(jitted: Any, compiled: Any, args: Any) -> Any:
+    """Some versions check the layout of 4-bit arguments wrongly, but only ahead of time."""
+    packed = any("int4" in arg.dtype.name for arg in args)
+    return (jitted if packed else compiled)(*args)
+
+
+def assemble(shape: tuple[int, ...], sharding: Any, parts: list[Any]) -> Any:
+    """Makes an array of each device's buffer, given in the mesh's order."""
+    from jax._src import array
+
+    mesh, spec = sharding.mesh, sharding.spec
+    pending = [name for name in mesh.axis_names if name in spec.unreduced]
+    if pending and hasattr(array, "UnreducedArray"):
+        # Here an unreduced array wraps a stack of its addends, and has no public constructor.
+        stack = assemble(
+            (*(mesh.shape[name] for name in pending), *shape),
+            NamedSharding(mesh, P(*pending, *dimensions(spec))),
+            [part.reshape((1,) * len(pending) + part.shape) for part in parts],
+        )
+        abstract = NamedSharding(mesh.abstract_mesh, spec)
+        return array.UnreducedArray(jax.core.ShapedArray(shape, stack.dtype, sharding=abstract), stack)
+    placed = [jax.device_put(part, d) for part, d in zip(parts, mesh.devices.flat, strict=True)]
+    return jax.make_array_from_single_device_arrays(shape, sharding, placed)
+
+
+def buffers(array: Any) -> dict[int, Any]:
+    """What each local device holds, by its index in `jax.devices()`."""
+    # Reading the shards of a wrapped unreduced array would compile a reshape for each device.
+    stored = getattr(array, "_lo_val", array)
+    first = (0,) * (stored.ndim - array.ndim)
+    index = {device: i for i, device in enumerate(jax.devices())}
+    return {index[s.device]: np.array(s.data)[(*first, ...)] for s in stored.addressable_shards}
+
+
+def all_gather_to(x: Any, axes: tuple[str, ...], axis: int, tiled: bool, to: str) -> Any:
+    if not hasattr(lax, "all_gather_invariant") or hasattr(lax, "pcast"):
+        return lax.all_gather(x, axes, axis=axis, tiled=tiled, to=to)
+    if to == "reduced":
+        raise NotImplementedError("this JAX has no all_gather(to='reduced')")
+    return lax.all_gather_invariant(x, axes, axis=axis, tiled=tiled)
+
+
+def as_unreduced(x: Any, axes: tuple[str, ...]) -> Any:
+    if not hasattr(lax, "pcast"):
+        raise NotImplementedError("this JAX has no unreduced values in shard_map")
+    return lax.pcast(x, axes, to="unreduced")
+
+
+def sharding_refusals() -> tuple[type[Exception], ...]:
+    """What JAX raises when an op has no rule for the explicit shardings of its operands."""
+    from jax._src.core import ShardingTypeError
+
+    return (ShardingTypeError, NotImplementedError, ValueError, TypeError)
+
+
+def lowers_with_shardy() -> bool:
+    """In some versions the flag that selects GSPMD is accepted and ignored."""
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("x",))
+    operand = jax.ShapeDtypeStruct((mesh.size,), np.float32, sharding=NamedSharding(mesh, P("x")))
+    return "sdy.mesh" in jax.jit(lambda x: x).lower(operand).as_text()
+
+
+def use_shardy(wanted: bool) -> None:
+    if jax.config.jax_use_shardy_partitioner != wanted:
+        jax.config.update("jax_use_shardy_partitioner", wanted)
+
+
+def can_transform_modules() -> bool:
+    try:
+        import jax.extend.xla
+    except ImportError:
+        return False
+    return hasattr(jax.extend.xla, "register_hlo_module_transformation")
+
+
+@contextlib.contextmanager
+def transforming_modules(callback: Callable[[bytes], bytes | None], name: str) -> Iterator[None]:
+    """Hands each partitioned module to `callback`, as a proto, before code is generated for it."""
+    import jax.extend.xla
+
+    jax.extend.xla.register_hlo_module_transformation(callback, name=name)
+    try:
+        yield
+    finally:
+        jax.extend.xla.clear_hlo_module_transformation(name)
+
+
+def hlo_text(proto: bytes) -> str:
+    from jaxlib import _hlo
+
+    options = _hlo.HloPrintOptions.short_parsable()
+    options.print_large_constants = True
+    return str(_hlo.HloModule.from_serialized_hlo_module_proto(proto).to_string(options))

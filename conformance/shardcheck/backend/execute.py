@@ -1,0 +1,168 @@
+"""Runs one side of a case on the backend, and records what happened."""
+
+import base64
+import contextlib
+import dis
+import traceback
+import zlib
+from pathlib import Path
+from typing import Any
+
+import jax
+from msgspec.structs import replace
+
+from shardcheck.backend import compat, propagation, runtime
+from shardcheck.hlo import witness
+from shardcheck.lowering import shardy
+from shardcheck.lowering.source import case_source, needs_x64
+from shardcheck_oracles.case import Case, Partitioner
+from shardcheck_oracles.infer import Types, case_types
+from shardcheck_oracles.outcome import Buffers, Communication, Failure, Observation, Witness
+from shardcheck_oracles.run import Environment
+
+_SOURCE_NAME = "<case>"
+_OWN_CODE = (_SOURCE_NAME, str(Path(__file__).parents[1]))
+_LONGEST_MESSAGE = 2000
+_REFUSALS = (NotImplementedError, ValueError, TypeError, RuntimeError)
+
+
+def partitioner_of(case: Case, environment: Environment) -> Partitioner:
+    if case.execution.startswith("shardy"):
+        return "shardy"
+    return case.partitioner or environment.partitioner
+
+
+def load(case: Case, types: Types) -> dict[str, Any]:
+    namespace = {**vars(compat), **vars(runtime), "base64": base64, "zlib": zlib}
+    exec(compile(case_source(case, types), _SOURCE_NAME, "exec"), namespace)
+    return namespace
+
+
+def configure(partitioner: Partitioner, *, x64: bool) -> None:
+    compat.use_shardy(partitioner == "shardy")
+    if jax.config.jax_enable_x64 != x64:
+        jax.config.update("jax_enable_x64", x64)
+
+
+def lacking(case: Case, types: Types, environment: Environment) -> str | None:
+    """What the case needs and the backend does not have."""
+    if case.devices_needed > environment.devices:
+        return f"the case needs {case.devices_needed} devices"
+    if (partitioner := partitioner_of(case, environment)) not in environment.partitioners:
+        return f"this JAX has no {partitioner}"
+    if dtypes := {type_.dtype for type_ in types.values()} - set(environment.dtypes):
+        return f"the backend has no {min(dtypes)}"
+    if case.execution == "shardy_ops":
+        if missing := shardy.needed_ops(case) - set(environment.shardy_ops):
+            return f"this jaxlib cannot lower Shardy's {min(missing)}"
+    return None
+
+
+def failure_of(error: Exception) -> Failure:
+    """Tells a deliberate refusal from an internal error, and both from a mistake of our own."""
+    frame = list(traceback.walk_tb(error.__traceback__))[-1][0]
+    message = f"{type(error).__name__}: {error}".strip()[:_LONGEST_MESSAGE]
+    if isinstance(error, jax.errors.JaxRuntimeError):
+        text = str(error)[:_LONGEST_MESSAGE]
+        refused = text.startswith(("UNIMPLEMENTED", "RESOURCE_EXHAUSTED"))
+        return Failure("unsupported" if refused else "error", text)
+    if type(error).__name__ == "MLIRError" or "verifier errors" in message:
+        return Failure("error", " ".join(message.splitlines()[:3]) + "\n" + message)
+    raised = dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("RAISE_VARARGS", "RERAISE")
+    deliberate = isinstance(error, _REFUSALS) or type(error).__module__.startswith("jax")
+    if raised and deliberate and (isinstance(error, NotImplementedError) or not _is_ours(frame)):
+        return Failure("unsupported", message)
+    details = "".join(traceback.format_exception(error, limit=-4))
+    if _is_ours(frame):
+        return Failure("harness", details)
+    return Failure("error", f"{type(error).__name__} in {frame.f_code.co_name}\n{details}")
+
+
+def _is_ours(frame: Any) -> bool:
+    return str(frame.f_code.co_filename).startswith(_OWN_CODE)
+
+
+def _same(one: tuple[Buffers, ...], other: tuple[Buffers, ...]) -> bool:
+    return all(
+        a[device].tobytes() == b[device].tobytes()
+        for a, b in zip(one, other, strict=True)
+        for device in a
+    )
+
+
+def _compiled_text(executable: Any) -> str:
+    try:
+        return "\n".join(module.to_string() for module in executable.hlo_modules())
+    except jax.errors.JaxRuntimeError:  # A plugin need not show its programs.
+        return ""
+
+
+def _planned_memory(executable: Any) -> int:
+    try:
+        plan = executable.get_compiled_memory_stats()
+    except jax.errors.JaxRuntimeError:
+        return 0
+    held = plan.argument_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
+    return int(held + plan.temp_size_in_bytes)
+
+
+def _witness(log: runtime.Log, partitioner: Partitioner, devices: int) -> Witness:
+    executables = [executable for _, executable in log if executable]
+    found: list[Communication] = []
+    for executable in executables:
+        found += witness.collectives(_compiled_text(executable), devices)
+    memory = max(map(_planned_memory, executables), default=0)
+    return Witness(partitioner if log else None, tuple(found), len(executables), memory)
+
+
+def _texts(log: runtime.Log) -> dict[str, str]:
+    texts = {
+        "stablehlo.mlir": [each if isinstance(each, str) else each.as_text() for each, _ in log],
+        "partitioned.hlo": [_compiled_text(executable) for _, executable in log if executable],
+    }
+    return {name: "\n".join(parts) for name, parts in texts.items() if any(parts)}
+
+
+class _LoweredError(Exception):
+    pass
+
+
+class _StoppingLog(list[tuple[Any, Any]]):
+    def append(self, entry: tuple[Any, Any]) -> None:
+        super().append(entry)
+        raise _LoweredError
+
+
+def lowered_texts(case: Case, environment: Environment) -> dict[str, str]:
+    """The compiler's input alone, for a case that kills the compiler."""
+    types, log = case_types(case), _StoppingLog()
+    configure(partitioner_of(case, environment), x64=needs_x64(types))
+    with contextlib.suppress(_LoweredError):
+        load(case, types)["run"]([given.content(case.mesh) for given in case.inputs], log)
+    return _texts(log)
+
+
+def observe(case: Case, environment: Environment, with_texts: bool = False) -> Observation:
+    types = case_types(case)
+    if reason := lacking(case, types, environment):
+        return Observation(failure=Failure("unsupported", reason))
+    partitioner = partitioner_of(case, environment)
+    configure(partitioner, x64=needs_x64(types))
+    log: runtime.Log = []
+    try:
+        namespace = load(case, types)
+        inputs = [given.content(case.mesh) for given in case.inputs]
+        runs = [tuple(namespace["run"](inputs, log))]
+        for _ in range(case.repeats - 1):
+            again = tuple(namespace["run"](inputs, []))
+            if len(runs) == 1 and not _same(runs[0], again):
+                runs.append(again)
+        seen = Observation(tuple(runs))
+        if case.execution == "shardy_propagation":
+            seen = replace(seen, propagated=propagation.propagated(namespace["module"]))
+        elif case.suite == "propagation":
+            seen = replace(seen, note=propagation.sideways_rule(case.topic))
+    except Exception as error:
+        seen = Observation(failure=failure_of(error))
+    texts = _texts(log) if with_texts else {}
+    return replace(seen, witness=_witness(log, partitioner, case.mesh.size), texts=texts)

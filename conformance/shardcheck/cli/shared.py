@@ -1,0 +1,89 @@
+"""The options and the frame that all commands that run cases share."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import click
+
+from shardcheck.options import DEFAULT_CPU_DEVICES, DEFAULT_TIMEOUT, BackendOptions
+
+MAX_DEVICES = 4096
+SUITES = ("placement", "identities", "collectives", "programs", "transforms", "propagation")
+
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+SECONDS = click.FloatRange(min=0, min_open=True)
+
+
+class Settings(NamedTuple):
+    backend: BackendOptions
+    workers: int | None
+    strict: bool
+    out: Path | None
+
+
+_OPTIONS = (
+    click.option("--platform", help="cpu, cuda, tpu and so on. [default: the accelerator, if any]"),
+    click.option("--plugin", type=FILE, help="A PJRT library, or JAX's JSON file for one."),
+    click.option(
+        "--devices",
+        type=click.IntRange(1, MAX_DEVICES),
+        help=f"Use this many devices. [default: all, or {DEFAULT_CPU_DEVICES} on CPU]",
+    ),
+    click.option(
+        "--partitioner",
+        type=click.Choice(["shardy", "gspmd"], case_sensitive=False),
+        help="Use only this one. [default: JAX's, and now and then the other]",
+    ),
+    click.option(
+        "--workers",
+        type=click.IntRange(1),
+        help="Worker processes. [default: one a core on CPU, else one]",
+    ),
+    click.option(
+        "--timeout", type=SECONDS, default=DEFAULT_TIMEOUT, show_default=True, help="Seconds a case."
+    ),
+    click.option("--strict", is_flag=True, help="Fail on known faults too."),
+    click.option(
+        "--out",
+        type=click.Path(path_type=Path),
+        help="A folder that holds no run yet. [default: a new one in shardcheck-runs]",
+    ),
+    click.option("--plant", hidden=True),
+)
+
+
+def with_settings(command: Callable[..., int]) -> Callable[..., int]:
+    """Adds the backend's options, and passes them on as one `Settings`."""
+
+    @functools.wraps(command)
+    def wrapper(**given: Any) -> int:
+        names = ("platform", "plugin", "devices", "partitioner", "timeout")
+        backend = BackendOptions(**{n: given.pop(n) for n in names}, planted=given.pop("plant"))
+        settings = Settings(backend, given.pop("workers"), given.pop("strict"), given.pop("out"))
+        return command(settings, **given)
+
+    return functools.reduce(lambda inner, option: option(inner), reversed(_OPTIONS), wrapper)
+
+
+suite_option = click.option(
+    "--suite",
+    "suites",
+    type=click.Choice(SUITES, case_sensitive=False),
+    multiple=True,
+    help="May be repeated. [default: all]",
+)
+
+
+def _parse_shard(context: click.Context, parameter: click.Parameter, text: str) -> tuple[int, int]:
+    index, _, count = text.partition("/")
+    if not (index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count)):
+        raise click.BadParameter(f"{text!r} is not I/N with I from 1 to N")
+    return int(index) - 1, int(count)
+
+
+shard_option = click.option(
+    "--shard", metavar="I/N", default="1/1", callback=_parse_shard, help="Do part I of N."
+)

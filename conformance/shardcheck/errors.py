@@ -1,0 +1,9 @@
+"""Errors whose message is for the user."""
+
+
+class UsageError(Exception):
+    """Bad usage or input, or a backend that did not start: exit status 2."""
+
+
+class HarnessError(Exception):
+    """The harness itself failed, so nothing was proved: exit status 3."""

@@ -1,0 +1,81 @@
+"""Reads and writes the JSON files that users keep."""
+
+import json
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from shardcheck.errors import UsageError
+from shardcheck_oracles.case import Case
+from shardcheck_oracles.evaluate import expected_outputs
+from shardcheck_oracles.infer import case_types
+from shardcheck_oracles.run import FORMAT
+from shardcheck_oracles.tensor import InvalidCaseError
+
+MAX_FILE_BYTES = 256 << 20
+
+T = TypeVar("T")
+
+
+class _Versioned(Struct):
+    format: int
+
+
+class _CaseFile(Struct):
+    format: int
+    case: Case
+
+
+def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
+    try:
+        if path.stat().st_size > limit:
+            raise UsageError(f"{path} is over the limit of {limit >> 20} MB")
+        return path.read_text("utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text (byte {error.start})") from None
+
+
+def decoded(text: str | bytes, type_: type[T], origin: object) -> T:
+    try:
+        return msgspec.json.decode(text, type=type_)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise UsageError(f"{origin} is damaged, or is not shardcheck's: {error}") from None
+
+
+def versioned(text: str | bytes, type_: type[T], origin: object) -> T:
+    version = decoded(text, _Versioned, origin).format
+    if version != FORMAT:
+        raise UsageError(f"{origin} has format {version}; this shardcheck reads {FORMAT}: upgrade it")
+    return decoded(text, type_, origin)
+
+
+def validated(case: Case, origin: object) -> Case:
+    try:
+        case_types(case)
+        for side in case.sides:
+            expected_outputs(side)
+    except InvalidCaseError as error:
+        raise UsageError(f"{origin} is not a valid case: {error}") from None
+    return case
+
+
+def parse_case(text: str | bytes, origin: object) -> Case:
+    return validated(versioned(text, _CaseFile, origin).case, origin)
+
+
+def case_text(case: Case) -> str:
+    return json.dumps(msgspec.to_builtins(_CaseFile(FORMAT, case))) + "\n"
+
+
+def pretty(record: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(record), indent=2).decode() + "\n"
+
+
+def write_atomically(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.draft")
+    draft.write_text(text, "utf-8")
+    draft.replace(path)

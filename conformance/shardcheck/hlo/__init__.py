@@ -1,0 +1,1 @@
+"""Reads the HLO text that XLA prints."""

@@ -1,0 +1,119 @@
+"""Splits HLO text into computations and instructions. It expects XLA's own printing."""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from shardcheck_oracles import layout
+from shardcheck_oracles.mesh import Axis, AxisRef, Mesh, SubAxis
+from shardcheck_oracles.tensor import Ints
+
+
+class UnreadableError(Exception):
+    """The module uses something that the program form lacks."""
+
+
+class Shape(NamedTuple):
+    dtype: str
+    dims: Ints
+    minor_to_major: Ints
+
+
+class Instruction(NamedTuple):
+    name: str
+    shapes: tuple[Shape, ...]
+    """The leaves of its shape, in order."""
+    opcode: str
+    operands: str
+    attributes: str
+    is_root: bool
+
+    def operand_names(self) -> list[str]:
+        listed = _COMMENT.sub("", self.operands).replace("%", "")
+        return listed.split(", ") if listed else []
+
+    def get(self, key: str, default: str = "") -> str:
+        """An attribute's text, with its braces."""
+        start = self.attributes.find(f", {key}=")
+        if start < 0:
+            return default
+        value = _VALUE.match(self.attributes, start + len(key) + 3)
+        assert value
+        return value[0]
+
+    def ints(self, key: str) -> Ints:
+        return integers(self.get(key))
+
+
+_COMMENT = re.compile(r"/\*.*?\*/")
+_INTEGER = re.compile(r"-?\d+")
+_VALUE = re.compile(r".*?(?=, (?!device_ids)[a-z_]+=|$)")
+_SHAPE = re.compile(r"([a-z]\w*)\[([\d,]*)\](?:\{([\d,]*))?")
+_INSTRUCTION = re.compile(r"\s*(ROOT )?%?(\S+) = (\(.*?\)|\S+) ([a-z][\w-]*)\((.*?)\)((?:, .*)?)$")
+
+
+def integers(text: str) -> Ints:
+    return tuple(map(int, _INTEGER.findall(text)))
+
+
+@lru_cache(maxsize=4096)
+def _shapes(text: str) -> tuple[Shape, ...]:
+    shapes = []
+    for dtype, sizes, order in _SHAPE.findall(text):
+        dims = integers(sizes)
+        minor_to_major = integers(order) or tuple(reversed(range(len(dims))))
+        shapes.append(Shape("bool" if dtype == "pred" else dtype, dims, minor_to_major))
+    return tuple(shapes)
+
+
+def instruction(line: str) -> Instruction | None:
+    match = _INSTRUCTION.match(line)
+    if not match:
+        return None
+    root, name, shape, opcode, operands, attributes = match.groups()
+    return Instruction(name, _shapes(shape), opcode, operands, attributes, bool(root))
+
+
+def computations(text: str) -> tuple[dict[str, list[Instruction]], str]:
+    """Each computation's instructions by its name, and the name of the entry."""
+    found: dict[str, list[Instruction]] = {}
+    entry, current = "", list[Instruction]()
+    for line in text.splitlines():
+        if line.startswith(" "):
+            if parsed := instruction(line):
+                current.append(parsed)
+        elif line.endswith("{"):
+            name = line.removeprefix("ENTRY ").split()[0].lstrip("%")
+            current = found[name] = []
+            entry = name if line.startswith("ENTRY ") else entry
+    return found, entry
+
+
+def _iota(text: str) -> Ints:
+    """The devices of `[2,4]T(1,0)`: a range, reshaped and transposed."""
+    shape, _, order = text.partition("T")
+    dims = integers(shape)
+    grid = np.arange(np.prod(dims, dtype=int)).reshape(dims)
+    return tuple(grid.transpose(integers(order) or range(len(dims))).reshape(-1).tolist())
+
+
+@lru_cache(maxsize=1024)
+def replica_groups(text: str, devices: int) -> tuple[Ints, ...]:
+    """Reads `{{0,1},{2,3}}`, `[2,2]<=[2,2]T(1,0)` and `mesh['x'=2,'y'=2] {'y'}`."""
+    if text.startswith("["):
+        shape, _, order = text.partition("<=")
+        return tuple(map(tuple, np.reshape(_iota(order), integers(shape)).tolist()))
+    if text.startswith("mesh"):
+        declared, _, used = text.rpartition("{")
+        mesh = Mesh.over(Axis(n, int(size)) for n, size in re.findall(r"'([^']*)'=(\d+)", declared))
+        order = declared.partition("device_ids=")[2]
+        ids = _iota(order) if "[" in order else integers(order) or mesh.devices
+        axes: list[AxisRef] = [
+            SubAxis(name, int(pre), int(size)) if pre else name
+            for name, pre, size in re.findall(r"'([^']*)'(?::\((\d+)\)(\d+))?", used)
+        ]
+        return tuple(tuple(ids[i] for i in group) for group in layout.groups(mesh, tuple(axes)))
+    listed = tuple(map(integers, re.findall(r"\{([\d, ]+)\}", text)))
+    return listed or (tuple(range(devices)),)

@@ -1,0 +1,79 @@
+"""A whole case as a Python module, whose `run(inputs, log)` gives each output's buffers."""
+
+import itertools
+from typing import assert_never
+
+from msgspec.structs import replace
+
+from shardcheck.lowering import shardy
+from shardcheck.lowering.expressions import tupled
+from shardcheck.lowering.functions import Writer
+from shardcheck.lowering.literals import mesh_source, sharding_source
+from shardcheck_oracles.case import Case
+from shardcheck_oracles.infer import Types
+from shardcheck_oracles.mesh import Axes, Axis, AxisRef, Mesh
+from shardcheck_oracles.tensor import WIDE_DTYPES
+
+
+def needs_x64(types: Types) -> bool:
+    """It is off for every other case, as it is for most users."""
+    return any(type_.dtype in WIDE_DTYPES for type_ in types.values())
+
+
+def _without_sub_axes(case: Case) -> tuple[Mesh, dict[AxisRef, Axes]]:
+    """JAX has no sub-axes, but a mesh with more axes places the inputs in the same way."""
+    used = {a for given in case.inputs for a in given.sharding.splitting + given.sharding.unreduced}
+    spans = {ref: case.mesh.span(ref) for ref in used}
+    axes: list[Axis] = []
+    mapping: dict[AxisRef, Axes] = dict.fromkeys(used, ())
+    for axis in case.mesh.axes:
+        own = {ref: s for ref, s in spans.items() if s.name == axis.name}
+        cuts = sorted({1, axis.size, *(n for s in own.values() for n in (s.pre_size, s.pre_size * s.size))})
+        for start, end in itertools.pairwise(cuts) if len(cuts) > 2 else [(1, axis.size)]:
+            name = f"{axis.name}:{start}" if len(cuts) > 2 else axis.name
+            axes.append(Axis(name, end // start, "explicit"))
+            for ref, span in own.items():
+                if span.pre_size <= start and end <= span.pre_size * span.size:
+                    mapping[ref] += (name,)
+    return Mesh(tuple(axes), case.mesh.devices), mapping
+
+
+def _text_source(text: str) -> str:
+    return "(\n" + "".join(f"    {line!r}\n" for line in text.splitlines(keepends=True)) + ")"
+
+
+def case_source(case: Case, types: Types) -> str:
+    mesh, shardings = case.mesh, [given.sharding for given in case.inputs]
+    if case.execution.startswith("shardy"):
+        mesh, mapping = _without_sub_axes(case)
+        shardings = [replace(each.renamed(mapping), priorities=()) for each in shardings]
+    lines = [
+        f"mesh = {mesh_source(mesh)}",
+        f"in_shardings = [{', '.join(map(sharding_source, shardings))}]",
+    ]
+    placed = tupled(
+        [
+            f"put(inputs[{i}], in_shardings[{i}], {given.placement!r})".replace(", 'device_put'", "")
+            for i, given in enumerate(case.inputs)
+        ]
+    )
+    match case.execution:
+        case "jit":
+            lines.append(f"out_shardings = [{', '.join(map(sharding_source, case.outputs))}]")
+            lines += ["", "", *Writer(types).function("program", case.program, mesh)]
+            donated = tuple(i for i, given in enumerate(case.inputs) if given.donated)
+            donate = f", donate={donated}" if donated else ""
+            call = f"all_buffers(jit_call(program, {placed}, out_shardings, log{donate}))"
+        case "stepwise":
+            lines += ["", "", *Writer(types).stepwise("program", case.program, mesh)]
+            call = f"all_buffers(program(log, *{placed}))"
+        case "shardy_ops":
+            lines.append(f"module = {_text_source(shardy.module_text(case))}")
+            lines.append(f"wrapper = {_text_source(shardy.wrapper_text(case))}")
+            call = "shardy_ops_call(module, wrapper, inputs, in_shardings, log)"
+        case "shardy_propagation":
+            lines.append(f"module = {_text_source(shardy.module_text(case))}")
+            call = f"module_call(mesh, module, {placed}, log)"
+        case _:
+            assert_never(case.execution)
+    return "\n".join([*lines, "", "", "def run(inputs, log):", f"    return {call}", ""])

@@ -1,0 +1,52 @@
+"""Which backend to test, and how a process is told to start it."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+DEFAULT_CPU_DEVICES = 8
+DEFAULT_TIMEOUT = 30.0
+_PLUGIN_NAME = "plugin"
+
+
+class BackendOptions(Struct, frozen=True):
+    platform: str | None = None
+    """None leaves it to JAX, which prefers an accelerator."""
+    plugin: Path | None = None
+    devices: int | None = None
+    partitioner: Literal["shardy", "gspmd"] | None = None
+    timeout: float = DEFAULT_TIMEOUT
+    """Seconds for each case."""
+    cpu_devices: int = DEFAULT_CPU_DEVICES
+    """How many to simulate, unless `devices` says."""
+    exclusive: bool | None = None
+    """Whether only one process may use the devices at a time. None for all but CPU."""
+    variables: dict[str, str] = {}
+    planted: str | None = None
+    """A fault or quirk to put under the harness, by its name in `backend.planted`."""
+
+    def process_environment(self) -> dict[str, str]:
+        defaults = {
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+            "OPENBLAS_NUM_THREADS": "1",
+            "PYTHONWARNINGS": "ignore",
+        }
+        # JAX hides warnings of XLA's that tell which partitioner really ran.
+        settings = {"TF_CPP_MIN_LOG_LEVEL": "1"}
+        settings["JAX_NUM_CPU_DEVICES"] = str(self.devices or self.cpu_devices)
+        # With a platform named, JAX fails where it would otherwise fall back to CPU.
+        if self.plugin:
+            name = self.platform or _PLUGIN_NAME
+            name = _PLUGIN_NAME if name == "cpu" else name
+            settings["PJRT_NAMES_AND_LIBRARY_PATHS"] = f"{name}:{self.plugin.resolve()}"
+            settings["JAX_PLATFORMS"] = name
+        elif self.platform:
+            settings["JAX_PLATFORMS"] = self.platform
+        return defaults | dict(os.environ) | self.variables | settings
+
+
+def available_cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1

@@ -1,0 +1,1 @@
+"""From failures to findings: shrinking, blame, and the catalogue of known faults."""

@@ -1,0 +1,35 @@
+"""Matches shrunk cases against the known faults of JAX and XLA."""
+
+import re
+from collections.abc import Iterator
+from importlib import resources
+
+from packaging.specifiers import SpecifierSet
+
+from shardcheck.triage.known_faults import KNOWN_FAULTS, KnownFault
+from shardcheck.triage.sites import sites
+from shardcheck_oracles.case import Case
+from shardcheck_oracles.outcome import Outcome
+from shardcheck_oracles.run import Environment
+
+
+def affects(fault: KnownFault, version: str) -> bool:
+    return SpecifierSet(fault.versions).contains(version, prereleases=True)
+
+
+def matches(case: Case, outcome: Outcome, environment: Environment) -> Iterator[tuple[KnownFault, set[int]]]:
+    """The known faults that fit, each with the values of the steps that it would be in."""
+    symptom, places = f"{outcome.verdict}: {outcome.detail}", sites(case)
+    partitioner = case.partitioner or environment.partitioner
+    for fault in KNOWN_FAULTS:
+        if (
+            re.match(fault.symptom, symptom, re.DOTALL)
+            and fault.partitioner in (None, partitioner)
+            and affects(fault, environment.jax)
+            and (values := {v for site in places if fault.site(site) for v in site.step.results})
+        ):
+            yield fault, values
+
+
+def reproducer(fault: KnownFault) -> bytes:
+    return resources.files(__package__).joinpath("reproducers", f"{fault.id}.json").read_bytes()

@@ -1,0 +1,66 @@
+"""A step together with what surrounds it, for the catalogue's conditions to look at."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from shardcheck_oracles import ops
+from shardcheck_oracles.case import Case
+from shardcheck_oracles.infer import Types, case_types
+from shardcheck_oracles.mesh import Mesh
+from shardcheck_oracles.program import Program, Step
+from shardcheck_oracles.tensor import TensorType
+
+
+class Site(NamedTuple):
+    case: Case
+    step: Step
+    operands: tuple[TensorType, ...]
+    results: tuple[TensorType, ...]
+    mesh: Mesh
+    within: tuple[ops.Op, ...]
+    """The ops whose regions hold the step, outermost first."""
+
+    @property
+    def op(self) -> ops.Op:
+        return self.step.op
+
+    @property
+    def partly_manual(self) -> bool:
+        """Whether a `shard_map` around it leaves some axes to the partitioner."""
+        outer = next((op for op in self.within if isinstance(op, ops.ShardMap)), None)
+        return bool(outer and len(outer.axes) < len(self.mesh.axes))
+
+    @property
+    def partitioned(self) -> bool:
+        return len(self.mesh.named("manual")) < len(self.mesh.axes)
+
+    @property
+    def differentiated(self) -> bool:
+        return any(isinstance(op, ops.Derivative) for op in self.within)
+
+    @property
+    def transposed(self) -> bool:
+        return any(isinstance(op, ops.Grad) for op in self.within)
+
+    @property
+    def batched(self) -> bool:
+        return any(isinstance(op, ops.Vmap) for op in self.within)
+
+    @property
+    def empty(self) -> bool:
+        return any(type_.size == 0 for type_ in self.operands + self.results)
+
+
+def _sites(
+    case: Case, types: Types, program: Program, mesh: Mesh, within: tuple[ops.Op, ...]
+) -> Iterator[Site]:
+    for step in program.steps:
+        operands, results = (tuple(map(types.__getitem__, v)) for v in (step.operands, step.results))
+        yield Site(case, step, operands, results, mesh, within)
+        inner = mesh.with_manual(step.op.axes) if isinstance(step.op, ops.ShardMap) else mesh
+        for region in step.regions:
+            yield from _sites(case, types, region, inner, (*within, step.op))
+
+
+def sites(case: Case) -> list[Site]:
+    return list(_sites(case, case_types(case), case.program, case.mesh, ()))

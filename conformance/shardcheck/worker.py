@@ -1,0 +1,163 @@
+"""A child process that runs JAX, so that an abort or a hang costs one case and no more."""
+
+import contextlib
+import fcntl
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from multiprocessing.connection import Connection
+from typing import Any
+
+from shardcheck.errors import HarnessError
+from shardcheck.options import BackendOptions
+
+_STARTUP_SECONDS = 300.0
+_CALLS_BEFORE_RECYCLING = 1500
+_LOG_TAIL = 1 << 16
+_LOG_LIMIT = 1 << 26
+_POLL_SECONDS = 0.25
+_FATAL = re.compile(r"Check failed: .*|^F\d{4} .*?\] .*|^LLVM ERROR.*|^.*Assertion .* failed.*", re.M)
+
+
+class WorkerLostError(Exception):
+    def __init__(self, message: str, *, timed_out: bool) -> None:
+        super().__init__(message)
+        self.timed_out = timed_out
+
+
+class WorkerClosedError(Exception):
+    """The run is being stopped, so what the worker was doing says nothing about the backend."""
+
+
+class Worker:
+    """Calls functions of `shardcheck.backend` in a server, which it replaces as needed."""
+
+    def __init__(self, options: BackendOptions) -> None:
+        self.options = options
+        self.output = ""
+        """The end of what the server wrote during the last call."""
+        self._control, theirs = socket.socketpair()
+        self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        fcntl.fcntl(self._log, fcntl.F_SETFL, os.O_APPEND)  # So that truncating leaves no hole.
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "shardcheck.backend.serve", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                env=options.process_environment(),
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                start_new_session=True,  # Ctrl-C is for the parent, which then stops us.
+            )
+        self._server: Connection | None = None
+        self._calls = 0
+        self._closed = False
+
+    def call(self, function: str, *args: Any, timeout: float | None = None, weight: int = 1) -> Any:
+        """`weight` is the number of cases in the call, whose traces JAX's caches keep."""
+        if self._calls >= _CALLS_BEFORE_RECYCLING:
+            self._stop_server()
+        if self._server is None:
+            self._start_server()
+        self._calls += weight
+        return self._exchange(function, args, timeout or self.options.timeout)
+
+    def _start_server(self) -> None:
+        if self._process.poll() is not None and self._calls and not self._closed:
+            self._control.close()
+            self._log.close()
+            self.__init__(self.options)  # type: ignore[misc]
+        ours, theirs = socket.socketpair()
+        with theirs, contextlib.suppress(OSError):
+            socket.send_fds(self._control, [b"s"], [theirs.fileno(), self._log.fileno()])
+        self._server, self._calls = Connection(ours.detach()), 0
+        try:
+            self._exchange("start.start", (self.options,), _STARTUP_SECONDS)
+        except HarnessError:
+            self._stop_server()
+            raise
+
+    def _exchange(self, function: str, args: tuple[Any, ...], timeout: float) -> Any:
+        assert self._server
+        try:
+            self._server.send((function, args))
+            if not self._wait(self._server, timeout):
+                self._stop_server()
+                message = f"no answer within {timeout:g} s\n{self._read_log()[-2000:]}"
+                raise WorkerLostError(message.strip(), timed_out=True)
+            succeeded, result = self._server.recv()
+        except (EOFError, OSError, ValueError):
+            status = self._stop_server()
+            if self._closed:
+                raise WorkerClosedError from None
+            raise WorkerLostError(_obituary(status, self._read_log()), timed_out=False) from None
+        self.output = self._read_log()
+        if not succeeded:
+            raise HarnessError(result)
+        return result
+
+    def _wait(self, server: Connection, timeout: float) -> bool:
+        # Counting polls keeps time that the machine spent suspended from looking like a hang.
+        for _ in range(max(1, round(timeout / _POLL_SECONDS))):
+            if server.poll(_POLL_SECONDS):
+                return True
+            if os.fstat(self._log.fileno()).st_size > _LOG_LIMIT:
+                self._log.truncate(0)
+        return False
+
+    def _read_log(self) -> str:
+        size = os.fstat(self._log.fileno()).st_size
+        if not size:
+            return ""
+        tail = os.pread(self._log.fileno(), _LOG_TAIL, max(0, size - _LOG_TAIL))
+        self._log.truncate(0)
+        return tail.decode(errors="replace")
+
+    def _stop_server(self) -> int:
+        """Gives the server's exit status."""
+        if self._server:
+            self._server.close()
+            self._server = None
+        try:
+            self._control.sendall(b"k")
+            return int(self._control.recv(16))
+        except (OSError, ValueError):
+            self._kill_all()
+            return self._process.wait()
+
+    def _kill_all(self) -> None:
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        """May be called from another thread, to interrupt a call."""
+        if self._closed:
+            return
+        self._closed = True
+        # Letting the supervisor reap its server keeps the server's CPU time in our children's.
+        with contextlib.suppress(OSError):
+            self._control.shutdown(socket.SHUT_WR)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(0.5 if self._server else 0)
+        self._kill_all()
+        self._process.wait()
+
+    def __del__(self) -> None:
+        self._control.close()
+        self._log.close()
+
+
+def _obituary(status: int, log: str) -> str:
+    how = f"killed by {signal.Signals(-status).name}" if status < 0 else f"exit status {status}"
+    if status == -signal.SIGKILL:
+        how += ", perhaps for want of memory"
+    fatal = _FATAL.search(log)
+    cause = re.sub(r"^F\d{4} .*?\] ", "", fatal[0]) if fatal else ""
+    frames = re.compile(r"\s+@\s+0x|\*\*\* Check failure")
+    tail = "\n".join(line for line in log.splitlines() if not frames.match(line))[-2000:]
+    return "\n".join(filter(None, (cause[:500], how, tail.strip())))

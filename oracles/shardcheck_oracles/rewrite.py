@@ -1,0 +1,134 @@
+"""General rewrites of cases: mapping over their parts, and dropping what nothing uses."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from shardcheck_oracles import ops
+from shardcheck_oracles.case import Case
+from shardcheck_oracles.mesh import Sharding
+from shardcheck_oracles.program import Program, Step
+
+T = TypeVar("T")
+
+
+def picked(items: Sequence[T], indices: Sequence[int]) -> tuple[T, ...]:
+    return tuple(items[index] for index in indices) if items else ()
+
+
+def with_item(items: Sequence[T], index: int, *new: T) -> tuple[T, ...]:
+    return (*items[:index], *new, *items[index + 1 :])
+
+
+def map_steps(case: Case, change: Callable[[Step], Step]) -> Case:
+    def mapped(program: Program) -> Program:
+        steps = (change(replace(s, regions=tuple(map(mapped, s.regions)))) for s in program.steps)
+        return replace(program, steps=tuple(steps))
+
+    return replace(case, program=mapped(case.program))
+
+
+def map_shardings(case: Case, change: Callable[[Sharding], Sharding]) -> Case:
+    """Changes every sharding of one side, those of `shard_map` too."""
+
+    def changed(step: Step) -> Step:
+        op = step.op
+        if isinstance(op, ops.ShardMap):
+            in_specs, out_specs = (tuple(map(change, each)) for each in (op.in_specs, op.out_specs))
+            op = replace(op, in_specs=in_specs, out_specs=out_specs)
+        return replace(step, op=op, shardings=tuple(s and change(s) for s in step.shardings))
+
+    inputs = tuple(replace(given, sharding=change(given.sharding)) for given in case.inputs)
+    return replace(map_steps(case, changed), inputs=inputs, outputs=tuple(map(change, case.outputs)))
+
+
+def variants(program: Program, vary: Callable[[Program], Iterator[Program]]) -> Iterator[Program]:
+    """The program with one change that `vary` offers, in itself or in any one region."""
+    yield from vary(program)
+    for index, step in enumerate(program.steps):
+        for place, region in enumerate(step.regions):
+            for changed in variants(region, vary):
+                new = replace(step, regions=with_item(step.regions, place, changed))
+                yield replace(program, steps=with_item(program.steps, index, new))
+
+
+def _used(program: Program) -> set[int]:
+    return {*program.returns, *(operand for step in program.steps for operand in step.operands)}
+
+
+def _without_dead_results(step: Step, live: set[int]) -> Step:
+    op = step.op
+    if not isinstance(op, ops.ShardMap | ops.Remat | ops.Vmap | ops.Switch):
+        return step
+    kept = [index for index, result in enumerate(step.results) if result in live]
+    return replace(
+        step,
+        op=replace(op, out_specs=picked(op.out_specs, kept)) if isinstance(op, ops.ShardMap) else op,
+        results=picked(step.results, kept),
+        shardings=picked(step.shardings, kept),
+        regions=tuple(replace(r, returns=picked(r.returns, kept)) for r in step.regions),
+    )
+
+
+def _without_dead_params(step: Step) -> Step:
+    op, regions = step.op, step.regions
+    if not regions or isinstance(op, ops.Fold | ops.SortBy):
+        return step
+    needed = {i for region in regions for i, p in enumerate(region.params) if p in _used(region)}
+    match op:
+        case ops.While():
+            needed |= set(range(op.carries))
+        case ops.Scan():
+            needed |= {0, 1}
+        case ops.Jvp() | ops.Grad():
+            needed.add(op.wrt)
+            op = replace(op, wrt=sorted(needed).index(op.wrt))
+        case ops.Vmap():
+            needed.add(next(i for i, dim in enumerate(op.in_dims) if dim is not None))
+            op = replace(op, in_dims=picked(op.in_dims, sorted(needed)))
+        case ops.ShardMap():
+            op = replace(op, in_specs=picked(op.in_specs, sorted(needed)))
+    own = len(step.operands) - len(regions[0].params)
+    return replace(
+        step,
+        op=op,
+        operands=step.operands[:own] + picked(step.operands[own:], sorted(needed)),
+        regions=tuple(replace(r, params=picked(r.params, sorted(needed))) for r in regions),
+    )
+
+
+def _pruned(program: Program) -> Program:
+    live, steps = set(program.returns), []
+    for step in reversed(program.steps):
+        if live & set(step.results):
+            step = _without_dead_results(step, live)
+            step = _without_dead_params(replace(step, regions=tuple(map(_pruned, step.regions))))
+            live.update(step.operands)
+            steps.append(step)
+    return replace(program, steps=tuple(reversed(steps)))
+
+
+def pruned(case: Case) -> Case:
+    """Drops the steps and inputs that no output depends on."""
+    program = _pruned(case.program)
+    kept = [index for index, param in enumerate(program.params) if param in _used(program)]
+    program = replace(program, params=picked(program.params, kept))
+    return replace(case, inputs=picked(case.inputs, kept), program=program)
+
+
+def renumbered(case: Case) -> Case:
+    """Numbers the values from 0, in the order that a listing shows them."""
+    numbers: dict[int, int] = {}
+
+    def new(values: Sequence[int]) -> tuple[int, ...]:
+        return tuple(numbers.setdefault(value, len(numbers)) for value in values)
+
+    def step_(step: Step) -> Step:
+        step = replace(step, results=new(step.results), operands=new(step.operands))
+        return replace(step, regions=tuple(map(program_, step.regions)))
+
+    def program_(program: Program) -> Program:
+        return Program(new(program.params), tuple(map(step_, program.steps)), new(program.returns))
+
+    return replace(case, program=program_(case.program))

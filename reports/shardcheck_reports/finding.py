@@ -1,0 +1,60 @@
+"""One finding, as text that needs no further explanation."""
+
+from shardcheck_oracles import coverage
+from shardcheck_oracles.run import Blame, Environment, Finding
+from shardcheck_reports.listing import case_lines
+
+_DETAIL_LINES = 8
+_SPLITS = {
+    "uneven": "split unevenly",
+    "sparse": "more devices than elements",
+    "unreduced": "unreduced",
+    "reduced": "reduced",
+}
+BLAMES: dict[Blame, str] = {
+    "op": "an op fault: it is wrong without sharding too",
+    "sharding": "a sharding fault inherited from JAX or XLA",
+    "backend": "this backend's own: built-in CPU gets it right",
+    "unknown": "not known",
+}
+
+
+def title(finding: Finding) -> str:
+    uses = coverage.uses(finding.case)
+    traits = [text for split, text in _SPLITS.items() if any(use.split == split for use in uses)]
+    modes = sorted({use.mode for use in uses} - {"auto"})
+    names = list(dict.fromkeys(finding.ops)) or ["placement"]
+    return ", ".join([" + ".join(names[:6]), *traits[:1], *modes[-1:]])
+
+
+def backend(finding: Finding, environment: Environment) -> str:
+    ran = [each.partitioner for each in finding.outcome.witnesses if each.partitioner]
+    partitioner = ran[0] if ran else finding.case.partitioner or environment.partitioner
+    return f"jax {environment.jax}, {environment.platform}, {partitioner}"
+
+
+def evidence(finding: Finding, environment: Environment) -> list[str]:
+    lines = [line[:300] for line in finding.outcome.detail.splitlines()[:_DETAIL_LINES]]
+    if not finding.shrunk:
+        return [*lines, "not shrunk: the run was stopped first"]
+    if not finding.recurs:
+        return [*lines, "it did not happen again when the case was repeated"]
+    if finding.simulated:
+        lines.append("simulated: the mesh is too large to run here")
+    trials = {
+        "unsharded on this backend": finding.unsharded,
+        "on built-in CPU": "not run" if environment.builtin_cpu else finding.builtin_cpu,
+        "XLA's partitioned program, simulated": finding.partitioned,
+    }
+    lines += [f"{name}: {trial}" for name, trial in trials.items() if trial != "not run"]
+    return [*lines, f"blame   {BLAMES[finding.blame]}"]
+
+
+def finding_lines(finding: Finding, environment: Environment) -> list[str]:
+    head = f"{finding.verdict}  {title(finding)}"
+    lines = [*case_lines(finding.case), *evidence(finding, environment)]
+    if finding.known:
+        lines.append(f"known   {finding.known}: {finding.explanation}")
+    if finding.waiver:
+        lines.append(f"waived  {finding.waiver}")
+    return [f"{head:46} {backend(finding, environment)}", *(f"  {line}" for line in lines)]
