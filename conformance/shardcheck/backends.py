@@ -7,6 +7,7 @@ from shardcheck import devices
 from shardcheck.checker import Checker, describe_backend
 from shardcheck.errors import UsageError
 from shardcheck.options import BackendOptions, available_cores
+from shardcheck.screener import Screener
 from shardcheck.worker import Worker, WorkerClosedError
 from shardcheck_generators.target import Target
 from shardcheck_oracles.case import Case
@@ -59,18 +60,23 @@ class Backend:
         others = tuple(each for each in found.partitioners if each != found.partitioner)
         return Target(found.devices, found.dtypes, others, found.shardy_ops)
 
-    def on_builtin_cpu(self, case: Case) -> Outcome | None:
+    def cpu_worker(self, devices: int) -> Worker:
+        own = self.options
+        options = BackendOptions("cpu", devices=devices, partitioner=own.partitioner, timeout=own.timeout)
+        return self._adopt(Worker(options))
+
+    def on_builtin_cpu(self, case: Case) -> Outcome:
         with self._cpu_guard:
             if self._cpu is None:
-                options = BackendOptions(
-                    "cpu",
-                    devices=self.environment.devices,
-                    partitioner=self.options.partitioner,
-                    timeout=self.options.timeout,
-                )
-                worker = self._adopt(Worker(options))
+                worker = self.cpu_worker(self.environment.devices)
                 self._cpu = Checker(worker, describe_backend(worker))
-            return self._cpu.judged(case)
+        return self._cpu.judged(case)
+
+    def own_screener(self, checker: Checker) -> Screener | None:
+        """XLA's CPU compiler can be stopped early in the very worker that runs it."""
+        found = self.environment
+        on_cpu = found.platform == "cpu" and not self.options.plugin and found.processes == 1
+        return Screener(checker.worker, found.partitioner) if on_cpu and found.can_screen else None
 
     def close(self) -> None:
         with self._guard:

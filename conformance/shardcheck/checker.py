@@ -1,6 +1,8 @@
 """Checks cases on one worker: runs each side, judges, and forces a law's sides apart."""
 
+import contextlib
 import hashlib
+import threading
 import traceback
 
 from msgspec.structs import replace
@@ -49,18 +51,27 @@ def describe_backend(worker: Worker) -> Environment:
 class Checker:
     def __init__(self, worker: Worker, environment: Environment) -> None:
         self.worker, self.environment = worker, environment
+        self._turn = threading.Lock()  # A hunt's threads share an accelerator's one worker.
 
     def observe(self, side: Case, *, texts: bool = False, timeout: float | None = None) -> Observation:
         request = (replace(side, law=None), self.environment, texts)
         try:
-            seen: Observation = self.worker.call("execute.observe", *request, timeout=timeout)
+            with self._turn:
+                seen: Observation = self.worker.call("execute.observe", *request, timeout=timeout)
+                fell_back = _GSPMD_FALLBACK in self.worker.output
         except WorkerLostError as lost:
-            return Observation(failure=Failure("timeout" if lost.timed_out else "crash", str(lost)))
+            return Observation(failure=Failure(lost.verdict, str(lost)))
         except HarnessError as error:
             return Observation(failure=Failure("harness", str(error)))
-        if _GSPMD_FALLBACK in self.worker.output:
+        if fell_back:
             return replace(seen, witness=replace(seen.witness, partitioner="gspmd"))
         return seen
+
+    def lowered_texts(self, case: Case) -> dict[str, str]:
+        texts: dict[str, str] = {}
+        with self._turn, contextlib.suppress(WorkerLostError, HarnessError):
+            texts = self.worker.call("execute.lowered_texts", case, self.environment)
+        return texts
 
     def judged(self, case: Case, *, timeout: float | None = None) -> Outcome:
         observations = [self.observe(side, timeout=timeout) for side in case.sides]

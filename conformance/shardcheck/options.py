@@ -7,6 +7,8 @@ from typing import Literal
 from msgspec import Struct
 
 DEFAULT_CPU_DEVICES = 8
+MAX_RUNNABLE_CPU_DEVICES = 64
+"""Each simulated device is a thread, so a hunt only screens larger meshes."""
 DEFAULT_TIMEOUT = 30.0
 _PLUGIN_NAME = "plugin"
 

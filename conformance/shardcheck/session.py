@@ -12,7 +12,9 @@ from msgspec.structs import replace
 from shardcheck.backends import Backend
 from shardcheck.checker import Checker
 from shardcheck.errors import HarnessError
+from shardcheck.screener import Screener
 from shardcheck.store import RunWriter
+from shardcheck.triage.bench import Bench
 from shardcheck.triage.investigation import Investigation
 from shardcheck.worker import WorkerClosedError
 from shardcheck_oracles import coverage
@@ -21,6 +23,7 @@ from shardcheck_oracles.outcome import Outcome
 from shardcheck_oracles.run import Finding, Result
 
 Job = TypeVar("Job")
+Hand = TypeVar("Hand")
 
 
 class Session:
@@ -29,10 +32,11 @@ class Session:
         self.waiver_for: Callable[[Finding], str | None] = lambda finding: None
         self.reconsider: Callable[[Case, Outcome], Outcome] = lambda case, outcome: outcome
 
-    def investigation(self, checker: Checker) -> Investigation:
-        strict = self.writer.report.summary.strict
+    def investigation(self, checker: Checker, screener: Screener | None = None) -> Investigation:
         return Investigation(
-            checker, self.backend.on_builtin_cpu, self.writer.findings, polish_known=strict
+            Bench(checker, screener or self.backend.own_screener(checker), self.backend.on_builtin_cpu),
+            self.writer.findings,
+            polish_known=self.writer.report.summary.strict,
         )
 
     def run(self, checker: Checker, case: Case) -> tuple[Result, Case]:
@@ -71,17 +75,17 @@ class Session:
         ]
         for finding in findings:
             wanted = self.writer.wants_files_for(finding)
-            self.writer.add_finding(finding, investigation.texts(finding) if wanted else {})
+            self.writer.add_finding(finding, investigation.bench.texts(finding) if wanted else {})
         return findings
 
     def spread(
-        self, checkers: Sequence[Checker], jobs: Iterable[Job], do: Callable[[Checker, Job], object]
+        self, checkers: Sequence[Hand], jobs: Iterable[Job], do: Callable[[Hand, Job], object]
     ) -> None:
         """Makes jobs in this thread, while a thread for each worker does them."""
         pending: queue.Queue[list[Job]] = queue.Queue(len(checkers))
         errors: list[BaseException] = []
 
-        def work(checker: Checker) -> None:
+        def work(checker: Hand) -> None:
             while boxed := pending.get():
                 try:
                     if not errors:

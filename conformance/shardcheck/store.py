@@ -174,6 +174,7 @@ def merge(parts: Iterable[Path], into: Path, *, complete: bool = True) -> Report
     merged = replace(
         first,
         seconds=max(summary.seconds for summary in summaries.values()),
+        drifted=sum(summary.drifted for summary in summaries.values()),
         screened=sum(summary.screened for summary in summaries.values()),
     )
     writer = RunWriter(into, merged)

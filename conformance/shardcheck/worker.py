@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, Literal
 
 from shardcheck.errors import HarnessError
 from shardcheck.options import BackendOptions
@@ -26,7 +26,7 @@ _FATAL = re.compile(r"Check failed: .*|^F\d{4} .*?\] .*|^LLVM ERROR.*|^.*Asserti
 class WorkerLostError(Exception):
     def __init__(self, message: str, *, timed_out: bool) -> None:
         super().__init__(message)
-        self.timed_out = timed_out
+        self.verdict: Literal["timeout", "crash"] = "timeout" if timed_out else "crash"
 
 
 class WorkerClosedError(Exception):

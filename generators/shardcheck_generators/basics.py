@@ -56,10 +56,9 @@ def mesh_shape(choose: Choices, target: Target, *, real_axes: int = 1) -> Ints:
 
 def mesh(choose: Choices, target: Target, kinds: Sequence[AxisKind], *, real_axes: int = 1) -> Mesh:
     if target.fixed_mesh:
-        shape, devices = target.fixed_mesh.shape, target.fixed_mesh.devices
-    else:
-        shape = mesh_shape(choose, target, real_axes=real_axes)
-        devices = device_order(choose, target, math.prod(shape))
+        return target.fixed_mesh
+    shape = mesh_shape(choose, target, real_axes=real_axes)
+    devices = device_order(choose, target, math.prod(shape))
     axes = (Axis(name, size, choose.pick(kinds)) for name, size in zip(AXIS_NAMES, shape, strict=False))
     return Mesh(tuple(axes), devices)
 

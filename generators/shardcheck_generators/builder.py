@@ -80,6 +80,8 @@ class Builder:
         self.linear: bool = parent.linear if parent else False
         """Whether steps must be linear, as they must under a derivative."""
         self.depth: int = parent.depth + 1 if parent else 0
+        self.hidden: tuple[str, ...] = parent.hidden if parent else ()
+        """Axes that split a `vmap`'s batch, and that its body must not shard anything along."""
         self.params: list[Node] = []
         self.captured: list[Node] = []
         self.steps: list[Step] = []
@@ -90,7 +92,7 @@ class Builder:
 
     @property
     def free_axes(self) -> list[str]:
-        return [axis.name for axis in self.mesh.axes if axis.kind != "manual"]
+        return [axis.name for axis in self.mesh.axes if axis.kind != "manual" and axis.name not in self.hidden]
 
     @property
     def explicit(self) -> bool:

@@ -4,7 +4,7 @@ import heapq
 import itertools
 import random
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 
 from hypothesis import given, settings
 
@@ -12,9 +12,12 @@ from shardcheck_generators import topics
 from shardcheck_generators.choices import Choices, strategy
 from shardcheck_generators.target import Target
 from shardcheck_generators.topics import Topic
+from shardcheck_oracles import coverage
 from shardcheck_oracles.case import Case
 
 _ENTROPY_BYTES = 1 << 14
+_STEERED_CASES = 2000
+_CANDIDATES = 4
 
 
 def drawer(topic: Topic, target: Target) -> Callable[[str], Case]:
@@ -57,11 +60,31 @@ def schedule(chosen: list[Topic]) -> Iterator[Topic]:
         heapq.heapreplace(due, (time + periods[index], index))
 
 
-def cases(chosen: list[Topic], target: Target, seed: int, part: slice = slice(0, None)) -> Iterator[Case]:
-    """`part` picks cases by position, and draws no others."""
-    drawers: dict[Topic, Callable[[str], Case]] = {}
-    positions = itertools.islice(enumerate(schedule(chosen)), part.start, part.stop, part.step)
-    for position, topic in positions:
-        if topic not in drawers:
-            drawers[topic] = drawer(topic, target)
-        yield drawers[topic](f"{seed} {topic.name} {position}")
+def plain_cases(chosen: list[Topic], target: Target, seed: int) -> Iterator[Callable[[int], Case]]:
+    """For each position in the stream, a function that draws its first, second or later try."""
+    drawers = cache(partial(drawer, target=target))
+    for position, topic in enumerate(schedule(chosen)):
+        yield partial(lambda t, p, attempt: drawers(t)(f"{seed} {t.name} {p} {attempt}"), topic, position)
+
+
+def _novelty(case: Case, seen: set[coverage.Feature]) -> tuple[float, set[coverage.Feature]]:
+    """New features for each unit of compile time, which follows the number of steps."""
+    new = coverage.features(coverage.uses(case), ()) - seen
+    return len(new) / (4 + sum(1 for _ in case.program.walk())), new
+
+
+def cases(chosen: list[Topic], target: Target, seed: int, part: slice = slice(0, None, 1)) -> Iterator[Case]:
+    """`part` picks cases by position.
+
+    Device time is scarce, so early in a stream each case is the one of several that adds most.
+    """
+    seen: set[coverage.Feature] = set()
+    for position, draw in enumerate(itertools.islice(plain_cases(chosen, target, seed), part.stop)):
+        wanted = position % part.step == part.start
+        if position < _STEERED_CASES:
+            scored = ((_novelty(case, seen), case) for case in map(draw, range(_CANDIDATES)))
+            (_, new), case = max(scored, key=lambda pair: pair[0][0])
+            seen |= new
+            yield from [case] * wanted
+        elif wanted:
+            yield draw(0)

@@ -73,6 +73,11 @@ class Case(Struct, frozen=True, omit_defaults=True):
         return [*(given.sharding for given in self.inputs), *annotations, *self.outputs]
 
     @property
+    def has_partial_sums(self) -> bool:
+        """Only Shardy knows `reduced` and `unreduced`."""
+        return any(sharding.reduced or sharding.unreduced for sharding in self.shardings())
+
+    @property
     def devices_needed(self) -> int:
         return 1 + max(
             max((sharding.mesh or side.mesh).devices)

@@ -19,6 +19,9 @@ Mode = Literal["auto", "explicit", "mixed", "manual", "partly manual", "nested m
 MODES: tuple[Mode, ...] = get_args(Mode)
 
 
+Feature = tuple[str | int, ...]
+
+
 class Use(NamedTuple):
     """One op, as one case used it."""
 
@@ -82,10 +85,10 @@ def uses(case: Case) -> tuple[Use, ...]:
     return tuple(sorted(found))
 
 
-def features(used: Sequence[Use], witnesses: Sequence[Witness]) -> set[tuple[object, ...]]:
+def features(used: Sequence[Use], witnesses: Sequence[Witness]) -> set[Feature]:
     """The facts that steer generation: pairs of an op and one way in which it was tried."""
     collectives = {(c.op, c.group_size, c.dtype) for w in witnesses for c in w.collectives}
-    facts: set[tuple[object, ...]] = set(collectives)
+    facts: set[Feature] = set(collectives)
     for use in used:
         facts |= {(use.op, use.split, use.mode), (use.op, use.dtype)}
         facts |= {(use.op, use.split, collective) for collective, _, _ in collectives}

@@ -57,6 +57,15 @@ def _lanewise(function: Callable[..., Sequence[Value]], *operands: Lanes) -> lis
     return list(zip(*map(function, zip(*full, strict=True)), strict=True))
 
 
+def _at_once(function: Callable[..., Sequence[Value]], operands: Sequence[Lanes]) -> list[Lanes]:
+    """Applies a function that treats a new first dimension as a batch, to all devices together."""
+    count = max(map(len, operands))
+    if count == 1 or len({lanes[0].array.ndim for lanes in operands}) > 1:
+        return _lanewise(function, *operands)
+    stacks = [Value(np.array([value.array for value in lanes])) for lanes in operands]
+    return [[Value(out.array[i, ...]) for i in range(count)] for out in function(stacks)]
+
+
 def _taken(lanes: Lanes, index: int, dim: int) -> Lanes:
     return [value.map(lambda x: np.asarray(x.take(index, dim))) for value in lanes]
 
@@ -110,7 +119,10 @@ class Lockstep:
             return [self._collective(op, operands)]
         if step.regions and isinstance(op, ops.AnyRegionOp):
             return self._regions(op, step.regions, operands)
-        return _lanewise(partial(apply, op, bounded=self.bounded), *operands)
+        function = partial(apply, op, bounded=self.bounded)
+        if not self.bounded and isinstance(op, ops.Elementwise):
+            return _at_once(function, operands)
+        return _lanewise(function, *operands)
 
     def _collective(self, op: ops.Collective, operands: Sequence[Lanes]) -> Lanes:
         groups = layout.groups(self.grid, op.axes)
@@ -123,9 +135,8 @@ class Lockstep:
             slacks = (op.group_slack(members) if self.bounded else ()) or [None] * len(group)
             results.update(zip(group, map(settled, arrays, slacks), strict=True))
         lanes = [results[lane] for lane in range(self.grid.size)]
-        return lanes[:1] if all(v.array is lanes[0].array for v in lanes) and (
-            bounds.all_exact(lanes)
-        ) else lanes
+        uniform = bounds.all_exact(lanes) and all(v.array is lanes[0].array for v in lanes)
+        return lanes[:1] if uniform else lanes
 
     def _regions(
         self, op: ops.AnyRegionOp, regions: Sequence[Program], operands: Sequence[Lanes]
@@ -213,8 +224,18 @@ class Lockstep:
             params = [[point if i == op.wrt else value] for i, value in enumerate(arguments)]
             return Lockstep(self.mesh, bounded=bounded).run(body, params)[0][0]
 
+        if isinstance(op, ops.Grad) and any(map(self._averages_cotangents, body.walk())):
+            return settled(np.zeros_like(arguments[op.wrt].array), np.array(np.inf))
         rule = derivatives.jvp if isinstance(op, ops.Jvp) else derivatives.vjp
         return rule(function, arguments[op.wrt], seed, quadratic=op.quadratic)
+
+    def _averages_cotangents(self, step: Step) -> bool:
+        """JAX transposes an unchecked replicated result by a division, which may round."""
+        op = step.op
+        return (isinstance(op, ops.ShardMap) and not op.check_vma) and any(
+            (self.mesh.extent(op.axes) // self.mesh.extent(spec.splitting)).bit_count() > 1
+            for spec in op.out_specs
+        )
 
     def _elementwise(self, body: Program, arrays: Sequence[Array]) -> list[Array]:
         results = Lockstep(self.mesh, bounded=False).run(body, [[Value(x)] for x in arrays])
@@ -226,10 +247,17 @@ class Lockstep:
         shape = operands[0].array.shape
         kept = others(len(shape), op.dims)
         flat = (math.prod(shape[d] for d in op.dims), *(shape[d] for d in kept))
-        rows = [value.array.transpose(op.dims + kept).reshape(flat) for value in operands[:count]]
-        state = [np.broadcast_to(value.array, flat[1:]) for value in operands[count:]]
-        for index in range(flat[0]):
-            state = self._elementwise(body, state + [row[index, ...] for row in rows])
+        rows = [
+            np.concatenate(
+                [np.full((1, *flat[1:]), start.array), x.array.transpose(op.dims + kept).reshape(flat)]
+            )
+            for x, start in zip(operands[:count], operands[count:], strict=True)
+        ]
+        while pairs := len(rows[0]) // 2:
+            halves = [row[first : 2 * pairs : 2] for first in (0, 1) for row in rows]
+            merged = zip(self._elementwise(body, halves), rows, strict=True)
+            rows = [np.concatenate([new, row[2 * pairs :]]) for new, row in merged]
+        state = [row[0, ...] for row in rows]
         doubt = sum(value.spread for value in operands[:count]) + np.zeros(shape)
         return [settled(x, bounds.undefined_where((doubt > 0).any(op.dims))) for x in state]
 

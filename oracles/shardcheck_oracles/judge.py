@@ -115,9 +115,7 @@ def _spreads_data(case: Case, wanted: Sequence[Value]) -> bool:
 
 def _judge_side(case: Case, wanted: Sequence[Value], seen: Observation) -> Outcome:
     if seen.failure:
-        if seen.failure.verdict == "harness":
-            return Outcome("inconclusive", seen.failure.message, harness_failed=True)
-        return Outcome(seen.failure.verdict, seen.failure.message)
+        return seen.failure.outcome()
     require(seen.runs, "an observation has neither outputs nor a failure")
     for repeat, outputs in enumerate(seen.runs):
         for index, (value, buffers) in enumerate(zip(wanted, outputs, strict=True)):

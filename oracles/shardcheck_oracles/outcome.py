@@ -46,6 +46,11 @@ class Failure(Struct, frozen=True):
     verdict: Literal["error", "crash", "timeout", "unsupported", "harness"]
     message: str
 
+    def outcome(self) -> "Outcome":
+        if self.verdict == "harness":
+            return Outcome("inconclusive", self.message, harness_failed=True)
+        return Outcome(self.verdict, self.message)
+
 
 class Observation(Struct, frozen=True):
     runs: tuple[tuple[Buffers, ...], ...] = ()

@@ -129,4 +129,6 @@ class Summary(Struct, kw_only=True):
     seconds: float = 0.0
     counts: dict[Verdict, int] = {}
     screened: int = 0
+    drifted: int = 0
+    """Cases that failed in simulation, and passed on the built-in CPU backend that it imitates."""
     findings: list[FindingEntry] = []

@@ -106,9 +106,23 @@ def transforming_modules(callback: Callable[[bytes], bytes | None], name: str) -
         jax.extend.xla.clear_hlo_module_transformation(name)
 
 
+def embedding_constants() -> contextlib.AbstractContextManager[Any]:
+    """Keeps constants in the module. Recent versions pass large ones as hidden arguments."""
+    from jax._src import config
+
+    limit = getattr(config, "embedded_constants_max_bytes", None)
+    return limit(1 << 30) if limit is not None else contextlib.nullcontext()
+
+
+def module_text(module: Any) -> str:
+    from jax._src.lib import xla_client
+
+    options = getattr(xla_client, "hlo", xla_client._xla).HloPrintOptions.short_parsable()
+    options.print_large_constants = True
+    return str(module.to_string(options))
+
+
 def hlo_text(proto: bytes) -> str:
     from jaxlib import _hlo
 
-    options = _hlo.HloPrintOptions.short_parsable()
-    options.print_large_constants = True
-    return str(_hlo.HloModule.from_serialized_hlo_module_proto(proto).to_string(options))
+    return module_text(_hlo.HloModule.from_serialized_hlo_module_proto(proto))

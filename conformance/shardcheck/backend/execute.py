@@ -92,7 +92,7 @@ def _same(one: tuple[Buffers, ...], other: tuple[Buffers, ...]) -> bool:
 
 def _compiled_text(executable: Any) -> str:
     try:
-        return "\n".join(module.to_string() for module in executable.hlo_modules())
+        return "\n".join(map(compat.module_text, executable.hlo_modules()))
     except jax.errors.JaxRuntimeError:  # A plugin need not show its programs.
         return ""
 

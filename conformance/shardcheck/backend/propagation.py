@@ -8,6 +8,7 @@ from jax.interpreters.mlir import make_ir_context
 from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir.dialects import sdy
 
+from shardcheck.lowering.shardy import PROPAGATION_PASSES
 from shardcheck_oracles.mesh import AxisRef, Sharding, SubAxis
 
 _SIDEWAYS = """
@@ -57,7 +58,7 @@ def propagated(text: str) -> dict[int, Sharding]:
     found = {}
     with make_ir_context():
         module = ir.Module.parse(text)
-        passmanager.PassManager.parse("builtin.module(sdy-propagation-pipeline)").run(module.operation)
+        passmanager.PassManager.parse(f"builtin.module({PROPAGATION_PASSES})").run(module.operation)
         for op in module.body.operations[-1].body.blocks[0].operations:
             number = re.fullmatch(r'loc\("v(\d+)"\)', str(op.location))
             if not number or not op.operation.name.startswith("stablehlo."):

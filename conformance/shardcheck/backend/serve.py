@@ -15,8 +15,9 @@ import traceback
 from multiprocessing.connection import Connection
 
 import jax
+from jax.interpreters.mlir import make_ir_context
 
-_PRELOADED = ("execute", "probe")
+_PRELOADED = ("execute", "probe", "screen", "start")
 
 
 def _serve(connection: Connection) -> None:
@@ -63,7 +64,9 @@ def main() -> None:
     jax.config.update("jax_threefry_partitionable", True)
     for module in _PRELOADED:
         importlib.import_module(f"shardcheck.backend.{module}")
+    make_ir_context()  # The first one loads MLIR's dialects, and starts no thread.
     gc.freeze()
+    gc.set_threshold(20_000, 20, 20)  # Tracing makes many objects, and few of them are cycles.
     try:
         while descriptors := socket.recv_fds(control, 1, 2)[1]:
             _supervise(control, *descriptors)

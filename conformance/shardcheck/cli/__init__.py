@@ -25,7 +25,7 @@ def shardcheck() -> None:
     """
 
 
-for command in (running.run, running.replay):
+for command in (running.run, running.hunt, running.replay):
     shardcheck.add_command(command)
 
 

@@ -1,13 +1,23 @@
 """`run` and `replay`."""
 
+import random
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from shardcheck.cli.shared import SECONDS, SUITES, Settings, shard_option, suite_option, with_settings
+from shardcheck.options import MAX_RUNNABLE_CPU_DEVICES
 from shardcheck.worker import Worker
 
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from shardcheck.checker import Checker
+    from shardcheck.session import Session
+
 DEFAULT_CASES, DEFAULT_SECONDS = 1000, 75
+HUNT_SECONDS = 600
 
 
 @click.command()
@@ -38,13 +48,45 @@ def run(
         cases, seconds = DEFAULT_CASES, DEFAULT_SECONDS
     index, count = shard
 
-    def work(session, checkers) -> None:
+    def work(session: "Session", checkers: "Sequence[Checker]") -> None:
         chosen, part = topics.in_suites(suites or SUITES), slice(index, cases, count)
         jobs = stream.cases(chosen, session.backend.target, seed, part)
         session.spread(checkers, frame.until(seconds, jobs), session.check)
 
     share = cases and len(range(index, cases, count))
     return frame.conduct(settings, "run", work, first=first, seed=seed, cases=share, seconds=seconds)
+
+
+@click.command()
+@click.option("--seconds", type=SECONDS, default=HUNT_SECONDS, show_default=True)
+@click.option("--seed", type=int, help="[default: a new one]")
+@click.option(
+    "--corpus",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Where hunts keep the cases that found something new. [default: in the user's cache]",
+)
+@with_settings
+def hunt(settings: Settings, seconds: float, seed: int | None, corpus: Path | None) -> int:
+    """Searches for faults: screens in simulation, and confirms on the backend."""
+    from msgspec.structs import replace
+
+    backend, devices = settings.backend, settings.backend.devices
+    if devices and devices > MAX_RUNNABLE_CPU_DEVICES:  # An accelerator need not have so many.
+        backend = replace(backend, devices=None, cpu_devices=devices)
+    first = Worker(backend)
+    from shardcheck import hunting
+    from shardcheck.cli import frame
+
+    chosen_seed = random.randrange(1 << 31) if seed is None else seed
+
+    def work(session: "Session", checkers: "Sequence[Checker]") -> None:
+        if not session.backend.environment.can_screen:
+            click.echo("This JAX cannot stop before code generation, so every case is run for real.")
+        search = hunting.Hunt(session, chosen_seed, devices, corpus or hunting.default_corpus())
+        search.run(checkers, settings.workers, lambda jobs: frame.until(seconds, jobs))
+
+    settings = settings._replace(backend=backend)
+    return frame.conduct(settings, "hunt", work, first=first, seed=chosen_seed, seconds=seconds)
 
 
 @click.command()

@@ -8,27 +8,34 @@ import numpy as np
 
 from shardcheck_oracles import layout
 from shardcheck_oracles.mesh import Axis, AxisRef, Mesh, SubAxis
-from shardcheck_oracles.tensor import Ints
+from shardcheck_oracles.tensor import DTYPES, DType, Ints, TensorType
 
 
 class UnreadableError(Exception):
     """The module uses something that the program form lacks."""
 
 
-class Shape(NamedTuple):
-    dtype: str
-    dims: Ints
-    minor_to_major: Ints
-
-
 class Instruction(NamedTuple):
     name: str
-    shapes: tuple[Shape, ...]
-    """The leaves of its shape, in order."""
+    shape: str
     opcode: str
     operands: str
     attributes: str
     is_root: bool
+
+    @property
+    def types(self) -> tuple[TensorType, ...]:
+        """The leaves of its shape, in order."""
+        return _types(self.shape)
+
+    @property
+    def is_tuple(self) -> bool:
+        return self.shape.startswith("(")
+
+    @property
+    def major_to_minor(self) -> Ints:
+        order = re.search(r"\]\{([\d,]+)", self.shape)
+        return integers(order[1])[::-1] if order else tuple(range(self.types[0].rank))
 
     def operand_names(self) -> list[str]:
         listed = _COMMENT.sub("", self.operands).replace("%", "")
@@ -47,10 +54,11 @@ class Instruction(NamedTuple):
         return integers(self.get(key))
 
 
+_DTYPES: dict[str, DType] = {"pred": "bool", **{dtype: dtype for dtype in DTYPES}}
 _COMMENT = re.compile(r"/\*.*?\*/")
 _INTEGER = re.compile(r"-?\d+")
 _VALUE = re.compile(r".*?(?=, (?!device_ids)[a-z_]+=|$)")
-_SHAPE = re.compile(r"([a-z]\w*)\[([\d,]*)\](?:\{([\d,]*))?")
+_SHAPE = re.compile(r"([a-z]\w*)\[([^\]]*)\]")
 _INSTRUCTION = re.compile(r"\s*(ROOT )?%?(\S+) = (\(.*?\)|\S+) ([a-z][\w-]*)\((.*?)\)((?:, .*)?)$")
 
 
@@ -59,13 +67,11 @@ def integers(text: str) -> Ints:
 
 
 @lru_cache(maxsize=4096)
-def _shapes(text: str) -> tuple[Shape, ...]:
-    shapes = []
-    for dtype, sizes, order in _SHAPE.findall(text):
-        dims = integers(sizes)
-        minor_to_major = integers(order) or tuple(reversed(range(len(dims))))
-        shapes.append(Shape("bool" if dtype == "pred" else dtype, dims, minor_to_major))
-    return tuple(shapes)
+def _types(text: str) -> tuple[TensorType, ...]:
+    leaves = _SHAPE.findall(text)
+    if any(dtype not in _DTYPES or "<" in sizes or "?" in sizes for dtype, sizes in leaves):
+        raise UnreadableError(f"the shape {text[:80]}")
+    return tuple(TensorType(_DTYPES[dtype], integers(sizes)) for dtype, sizes in leaves)
 
 
 def instruction(line: str) -> Instruction | None:
@@ -73,7 +79,7 @@ def instruction(line: str) -> Instruction | None:
     if not match:
         return None
     root, name, shape, opcode, operands, attributes = match.groups()
-    return Instruction(name, _shapes(shape), opcode, operands, attributes, bool(root))
+    return Instruction(name, shape, opcode, operands, attributes, bool(root))
 
 
 def computations(text: str) -> tuple[dict[str, list[Instruction]], str]:

@@ -1,16 +1,13 @@
 """Finds the collectives in a compiled module."""
 
-import math
 import re
 
 from shardcheck.hlo.text import instruction, replica_groups
 from shardcheck_oracles.outcome import Communication
-from shardcheck_oracles.tensor import NUMPY
 
 _COLLECTIVE = re.compile(
     r" (all-gather|all-reduce|reduce-scatter|(?:ragged-)?all-to-all|collective-\w+?)(-start)?\("
 )
-_ITEM_SIZES = {str(name): dtype.itemsize for name, dtype in NUMPY.items()}
 
 
 def collectives(text: str, devices: int) -> list[Communication]:
@@ -25,10 +22,10 @@ def collectives(text: str, devices: int) -> list[Communication]:
         else:
             size = max(map(len, replica_groups(parsed.get("replica_groups"), devices)))
         # An asynchronous start lists its operands, and only then its results.
-        shapes = (parsed.shapes[1:2] if match[2] else ()) or parsed.shapes
-        sizes = [math.prod(s.dims) * _ITEM_SIZES.get(s.dtype, 1) for s in shapes]
+        types = (parsed.types[1:2] if match[2] else ()) or parsed.types
+        sizes = [type_.nbytes for type_ in types]
         # A tuple is several collectives that XLA combined, or the parts of one all-to-all.
         sizes = [sum(sizes)] if match[1] == "all-to-all" else sizes
-        for shape, nbytes in zip(shapes, sizes, strict=False) if size > 1 else ():
-            found.append(Communication(match[1].replace("-", "_"), size, shape.dtype, nbytes))
+        for type_, nbytes in zip(types, sizes, strict=False) if size > 1 else ():
+            found.append(Communication(match[1].replace("-", "_"), size, type_.dtype, nbytes))
     return found

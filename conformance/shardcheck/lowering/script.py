@@ -5,6 +5,7 @@ from functools import cache
 from importlib import resources
 
 from shardcheck.lowering.literals import array_source
+from shardcheck.lowering.shardy import PROPAGATION_PASSES
 from shardcheck.lowering.source import case_source, needs_x64
 from shardcheck_oracles import judge
 from shardcheck_oracles.case import Case
@@ -41,9 +42,9 @@ for _ in range({repeats}):
         if not np.all(fine){bitwise}:
             sys.exit(f"output {{output}} on devices {{devices}}:\\nfound\\n{{found}}\\nwanted\\n{{right}}")
 """
-_RULE = """
+_RULE = r"""
 # Shardy's propagation breaks one of its rules here: {detail!r}
-if {symptom!r} in " ".join(shardy_passes(module, "sdy-propagation-pipeline").split()):
+if {symptom!r} in re.sub(r"(, )?\?|(?<=}})p\d+", "", shardy_passes(module, {passes!r})):
     sys.exit("propagation gives the same sharding as before")
 """
 _SECONDS = 120
@@ -92,7 +93,7 @@ def repro_script(finding: Finding, environment: Environment) -> str:
     body = "\n".join(map(_side_source, case.sides))
     if case.execution == "shardy_propagation" and ", and became " in finding.outcome.detail:
         became = finding.outcome.detail.rpartition(", and became ")[2]
-        body += _RULE.format(detail=finding.outcome.detail, symptom=became)
+        body += _RULE.format(detail=finding.outcome.detail, symptom=became, passes=PROPAGATION_PASSES)
     called = _called(ast.parse(body), set())
     helpers = [ast.unparse(tree) for name, tree in _helpers().items() if name in called]
     settings = []

@@ -11,6 +11,9 @@ from shardcheck_oracles.mesh import Axes, AxisRef, Mesh, Sharding, SubAxis, axes
 from shardcheck_oracles.program import Step
 from shardcheck_oracles.tensor import DType, InvalidCaseError, TensorType
 
+PROPAGATION_PASSES = "sdy-import-pipeline,sdy-user-priority-propagate"
+"""The export passes are left out: they may reshard an op's result on the way to its annotation."""
+
 _ELEMENTS: dict[DType, str] = {
     "bool": "i1",
     "c64": "complex<f32>",

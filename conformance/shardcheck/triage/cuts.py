@@ -122,10 +122,12 @@ class Cuts:
         inner = map_steps(rest, lambda s: s if s.results[0] in self.producers else filled(s))
         return pruned(inner)
 
-    def single_outputs(self) -> Iterator[Case]:
-        for index in range(len(self.case.outputs)) if len(self.case.outputs) > 1 else ():
-            program = replace(self.program, returns=picked(self.program.returns, [index]))
-            yield replace(self.case, program=program, outputs=picked(self.case.outputs, [index]))
+    def fewer_outputs(self) -> Iterator[Case]:
+        count = len(self.case.outputs)
+        for size in sorted({1, count - 1} - {0, count}):
+            for kept in itertools.combinations(range(count), size):
+                program = replace(self.program, returns=picked(self.program.returns, kept))
+                yield replace(self.case, program=program, outputs=picked(self.case.outputs, kept))
 
     def endings(self) -> Iterator[Case]:
         """The program up to an earlier value."""

@@ -1,151 +1,145 @@
 """Follows one failing case down to its causes."""
 
-import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
-from shardcheck.checker import Checker
-from shardcheck.errors import HarnessError
-from shardcheck.triage import blame, catalogue
+from shardcheck.triage import catalogue
+from shardcheck.triage.bench import Bench
 from shardcheck.triage.cuts import Cuts
 from shardcheck.triage.known_faults import KnownFault
 from shardcheck.triage.shrink import Shrinker, is_valid
-from shardcheck.worker import WorkerLostError
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.outcome import Outcome
 from shardcheck_oracles.rewrite import renumbered
-from shardcheck_oracles.run import Finding, Trial
+from shardcheck_oracles.run import Finding
 
-SHRINK_SECONDS = 16.0
-_HANG_SECONDS = 3.0
+SHRINK_SECONDS = 15.0
+_HANG_SECONDS = 2.5
 _CAUSES_PER_CASE = 6
 _WELL_ATTESTED = 3
 _FLAKY_REPEATS = 20
 
+Suspicion = tuple[KnownFault, set[int]]
+
 
 class Investigation:
-    """`on_builtin_cpu` runs a case there, and `seen` gives the findings so far."""
+    """`seen` gives the run's findings so far."""
 
     def __init__(
-        self,
-        checker: Checker,
-        on_builtin_cpu: Callable[[Case], Outcome | None],
-        seen: Callable[[], Sequence[Finding]],
-        *,
-        polish_known: bool,
+        self, bench: Bench, seen: Callable[[], Sequence[Finding]], *, polish_known: bool
     ) -> None:
-        self.checker, self.environment = checker, checker.environment
-        self.on_builtin_cpu, self.seen = on_builtin_cpu, seen
-        self.polish_known = polish_known
+        self.bench, self.seen, self.polish_known = bench, seen, polish_known
 
     def findings(self, case: Case, outcome: Outcome) -> Iterator[Finding]:
         """After each known fault, the rest of the program is run, so that it can hide nothing."""
-        origin = (case.id,)
         for _ in range(_CAUSES_PER_CASE):
-            if repeat := self._repeat_of_new_finding(case, outcome):
-                yield replace(repeat, case_ids=origin)
-                return
-            finding, culprits = self._explain(case, outcome)
-            yield replace(finding, case_ids=origin)
-            rest = self._rest(case, culprits) if finding.known else None
-            if rest is None or not (outcome := self.attempt(rest)).failed:
+            finding, suspicion = self._repeat(case, outcome) or self._explain(case, outcome)
+            yield finding
+            rest = _remains(case, *suspicion) if suspicion else None
+            if rest is None or not (outcome := self.bench.run_remains(rest)).failed:
                 return
             case = rest
 
-    def attempt(self, case: Case, timeout: float | None = None) -> Outcome:
-        return self.checker.judged(case, timeout=timeout)
+    def _suspicions(self, case: Case, outcome: Outcome) -> list[Suspicion]:
+        return list(catalogue.matches(case, outcome, self.bench.environment))
 
-    @staticmethod
-    def _rest(case: Case, culprits: set[int]) -> Case | None:
-        if case.law:
-            return None
-        rest = Cuts(case).without(culprits)
-        return rest if rest.program.steps and rest != case and is_valid(rest) else None
-
-    def _repeat_of_new_finding(self, case: Case, outcome: Outcome) -> Finding | None:
-        """A backend that breaks a common op fails many cases, which need not all be shrunk."""
+    def _repeat(self, case: Case, outcome: Outcome) -> tuple[Finding, Suspicion | None] | None:
+        """An earlier finding that explains this case without shrinking it."""
+        distinctive = {f.id: (f, steps) for f, steps in self._suspicions(case, outcome) if f.distinctive}
         names = set(case.program.op_names())
         for finding in self.seen():
-            attested = finding.is_new and len(finding.case_ids) >= _WELL_ATTESTED and finding.shrunk
+            if finding.known in distinctive and self.bench.builtin_cpu(case, outcome) == "wrong":
+                return finding, distinctive[finding.known]
+            # A backend that breaks a common op fails many cases.
+            attested = not finding.known and len(finding.case_ids) >= _WELL_ATTESTED and finding.shrunk
             if attested and finding.outcome.symptom == outcome.symptom and names >= set(finding.ops):
                 steps = [step for step in case.program.walk() if step.op.name in finding.ops]
-                rest = self._rest(case, {value for step in steps for value in step.results})
-                if rest is None or not self.attempt(rest).failed:
-                    return finding
+                rest = _remains(case, None, {value for step in steps for value in step.results})
+                if steps and (rest is None or not self.bench.run_remains(rest).failed):
+                    return finding, None
         return None
 
-    def _explain(self, case: Case, outcome: Outcome) -> tuple[Finding, set[int]]:
-        started = time.monotonic()
-        limit = min(_HANG_SECONDS, self.checker.worker.options.timeout)
-        timeout = limit if outcome.verdict == "timeout" else None
-        shrinker = Shrinker(case, outcome, lambda c: self.attempt(c, timeout), started + SHRINK_SECONDS)
-        suspects = {v for _, values in catalogue.matches(case, outcome, self.environment) for v in values}
+    def _explain(self, case: Case, outcome: Outcome) -> tuple[Finding, Suspicion | None]:
+        """Shrinks in simulation where the failure shows there, and the backend agrees at the end."""
+        bench, started = self.bench, time.monotonic()
+        if outcome.verdict == "mismatch" and bench.screener:
+            shown = bench.simulate(case)
+            if shown.symptom == outcome.symptom and (found := self._shrunk(case, shown, bench.simulate, started)):
+                return found
+        hang = min(_HANG_SECONDS, bench.checker.worker.options.timeout)
+        attempt = partial(bench.run, timeout=hang if outcome.verdict == "timeout" else None)
+        return self._shrunk(case, outcome, attempt, started) or (self._flaky(case, outcome), None)
+
+    def _shrunk(
+        self, case: Case, outcome: Outcome, attempt: Callable[[Case], Outcome], started: float
+    ) -> tuple[Finding, Suspicion | None] | None:
+        bench, simulated = self.bench, attempt == self.bench.simulate
+        shrinker = Shrinker(case, outcome, attempt, started + SHRINK_SECONDS)
+        suspects = {value for _, values in self._suspicions(case, outcome) for value in values}
         shrinker.drop_steps(lambda step: step.results[0] in suspects)
-        fault, culprits = self._known(shrinker.case, shrinker.outcome)
-        if not (fault or shrinker.reproduced or self.attempt(case, timeout).failed):
-            return self._flaky(case, outcome, timeout), set()
-        finding = self._finding(shrinker, fault)
+        suspicion = self._known(shrinker.case, shrinker.outcome)
+        if not (suspicion or shrinker.reproduced or attempt(case).failed):
+            return None
+        finding = _finding(shrinker, suspicion)
         earlier = next((each for each in self.seen() if each.cause == finding.cause), None)
-        if earlier:
-            return (finding if len(finding.ops) < len(earlier.ops) else earlier), culprits
-        if fault is None or self.polish_known:
-            fitting = self._fitting(shrinker.case, shrinker.outcome)
-            # A shrunk case must not drift from a new fault to a known one, or the other way.
-            shrinker.acceptable = lambda *candidate: self._fitting(*candidate)[:1] == fitting[:1]
+        if earlier and (earlier.known or len(earlier.ops) <= len(finding.ops)):
+            return earlier, suspicion
+        if not suspicion or self.polish_known or bench.too_large(shrinker.case):
+            fitting = [fault.id for fault, _ in self._suspicions(shrinker.case, shrinker.outcome)]
+            # A case must not drift from a new fault to a known one, or the other way.
+            shrinker.acceptable = lambda *candidate: (
+                [fault.id for fault, _ in self._suspicions(*candidate)][:1] == fitting[:1]
+            )
             shrinker.simplify()
-        return replace(
-            self._blamed(self._finding(shrinker, fault)), shrink_seconds=time.monotonic() - started
-        ), culprits
+        finding = _finding(shrinker, suspicion)
+        if simulated:
+            finding = replace(finding, outcome=bench.run(finding.case))
+            if finding.outcome.symptom != outcome.symptom:
+                return None
+        return self._blamed(replace(finding, shrink_seconds=time.monotonic() - started)), suspicion
 
-    def _flaky(self, case: Case, outcome: Outcome, timeout: float | None) -> Finding:
+    def _flaky(self, case: Case, outcome: Outcome) -> Finding:
         repeated = replace(case, repeats=_FLAKY_REPEATS)
-        again = self.attempt(repeated) if timeout is None else outcome
-        recurs = again.failed and timeout is None
-        case, outcome = (repeated, again) if recurs else (case, outcome)
+        again = None if outcome.verdict == "timeout" else self.bench.run(repeated)
+        if again and again.failed:
+            case, outcome = repeated, again
         ops = tuple(case.program.op_names())
-        return Finding(outcome.verdict, None, ops, case, outcome, (), recurs=recurs)
+        return Finding(outcome.verdict, None, ops, case, outcome, (), recurs=case is repeated)
 
-    def _fitting(self, case: Case, outcome: Outcome) -> list[str]:
-        return [fault.id for fault, _ in catalogue.matches(case, outcome, self.environment)]
-
-    def _known(self, case: Case, outcome: Outcome) -> tuple[KnownFault | None, set[int]]:
-        for fault, culprits in catalogue.matches(case, outcome, self.environment):
+    def _known(self, case: Case, outcome: Outcome) -> Suspicion | None:
+        for fault, culprits in self._suspicions(case, outcome):
             by_value = outcome.verdict == "mismatch" and not fault.unsharded_too
-            if by_value and self._unsharded(case) == "wrong":
+            if by_value and self.bench.unsharded(case) == "wrong":
                 continue
-            if self._builtin_cpu(case, outcome) == "wrong":
+            if self.bench.builtin_cpu(case, outcome) == "wrong":
                 return fault, culprits
-        return None, set()
-
-    def _unsharded(self, case: Case) -> Trial:
-        alone = blame.unsharded(case)
-        return blame.trial(alone and self.attempt(alone, _HANG_SECONDS * 2))
-
-    def _builtin_cpu(self, case: Case, outcome: Outcome) -> Trial:
-        return blame.trial(outcome if self.environment.builtin_cpu else self.on_builtin_cpu(case))
-
-    @staticmethod
-    def _finding(shrinker: Shrinker, fault: KnownFault | None) -> Finding:
-        case, outcome = renumbered(shrinker.case), shrinker.outcome
-        ops = tuple(case.program.op_names())
-        title = fault.title if fault else ""
-        return Finding(outcome.verdict, fault and fault.id, ops, case, outcome, (), explanation=title)
+        return None
 
     def _blamed(self, finding: Finding) -> Finding:
+        bench, case = self.bench, finding.case
         return replace(
             finding,
-            unsharded=self._unsharded(finding.case),
-            builtin_cpu=self._builtin_cpu(finding.case, finding.outcome),
+            unsharded=bench.unsharded(case) if finding.verdict != "timeout" else "not run",
+            builtin_cpu=bench.builtin_cpu(case, finding.outcome),
+            partitioned=bench.partitioned(case, finding.outcome),
+            simulated=bench.too_large(case),
         )
 
-    def texts(self, finding: Finding) -> dict[str, str]:
-        """What the compiler was given and what it made, as far as it got."""
-        if finding.verdict in ("mismatch", "error") and not finding.simulated:
-            return self.checker.observe(finding.case, texts=True).texts
-        texts: dict[str, str] = {}
-        with contextlib.suppress(WorkerLostError, HarnessError):
-            request = ("execute.lowered_texts", finding.case, self.environment)
-            texts = self.checker.worker.call(*request, timeout=_HANG_SECONDS * 2)
-        return texts
+
+def _finding(shrinker: Shrinker, suspicion: Suspicion | None) -> Finding:
+    case, outcome = renumbered(shrinker.case), shrinker.outcome
+    finding = Finding(outcome.verdict, None, tuple(case.program.op_names()), case, outcome, ())
+    if suspicion:
+        return replace(finding, known=suspicion[0].id, explanation=suspicion[0].title)
+    return finding
+
+
+def _remains(case: Case, fault: KnownFault | None, culprits: set[int]) -> Case | None:
+    """The case without what sets a fault off, if anything of it is left."""
+    if case.law:
+        return None
+    rest = fault.avoid(case) if fault and fault.avoid else Cuts(case).without(culprits)
+    return rest if rest.program.steps and rest != case and is_valid(rest) else None

@@ -1,10 +1,12 @@
-"""The known faults of JAX and XLA. docs/faults.md is written from this list."""
+"""The known faults of JAX and XLA. Each has a case in `reproducers`, and a row in docs/faults.md."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
+from shardcheck.triage import triggers
 from shardcheck.triage.sites import Site
-from shardcheck_oracles.case import Partitioner
+from shardcheck_oracles import ops
+from shardcheck_oracles.case import Case, Partitioner
 
 
 class KnownFault(NamedTuple):
@@ -18,7 +20,380 @@ class KnownFault(NamedTuple):
     partitioner: Partitioner | None = None
     unsharded_too: bool = False
     """Otherwise a case that is wrong unsharded has some other fault."""
+    distinctive: bool = False
+    """Whether the message alone identifies it, so that only its first case need be shrunk."""
+    avoid: Callable[[Case], Case] | None = None
+    """The case without the fault's trigger, where taking a step out would not do that."""
     report: str = ""
 
 
-KNOWN_FAULTS: tuple[KnownFault, ...] = ()
+def _is(kind: type | object, condition: Callable[[Site], object] = bool) -> Callable[[Site], object]:
+    return lambda site: isinstance(site.op, kind) and condition(site)  # type: ignore[arg-type]
+
+
+_WRONG_VALUE = r"mismatch: (output \d+, )?(device|the sum)"
+_WRONG_SHAPE = (
+    r"mismatch: wrong type"
+    r"|error: \w+: during context \[hlo verifier\]: (?!.*(Inconsistent conditional|precisions))"
+)
+
+KNOWN_FAULTS: tuple[KnownFault, ...] = (
+    KnownFault(
+        "all-reduce-loses-nan",
+        "CPU's all-reduce drops a NaN from a maximum or minimum",
+        "",
+        r"mismatch: .*, wanted nan",
+        triggers.takes_extremum,
+    ),
+    KnownFault(
+        "strided-slice-wrong-start",
+        "A strided slice of a split dimension starts at the wrong element",
+        "",
+        _WRONG_VALUE,
+        triggers.strided_slice,
+    ),
+    KnownFault(
+        "strided-slice-wrong-shape",
+        "A strided slice of a split dimension gets shards of the wrong size",
+        "",
+        _WRONG_SHAPE,
+        triggers.strided_slice,
+    ),
+    KnownFault(
+        "interior-pad-misplaced",
+        "Interior padding of a split dimension repeats elements where padding belongs",
+        "",
+        _WRONG_VALUE,
+        triggers.interior_pad,
+    ),
+    KnownFault(
+        "interior-pad-wrong-shape",
+        "Interior padding of a split dimension gets shards of the wrong size",
+        "",
+        _WRONG_SHAPE,
+        triggers.interior_pad,
+    ),
+    KnownFault(
+        "negative-pad-wrong-shape",
+        "Negative padding of a split dimension gets shards of the wrong size",
+        "",
+        _WRONG_SHAPE,
+        triggers.negative_pad,
+    ),
+    KnownFault(
+        "dilated-halo-negative-padding",
+        "The partitioner aborts on a dilated, split dimension whose low padding is negative",
+        "",
+        r"crash: Check failed: get_first_valid_element_offset_on_dilated_shard",
+        lambda site: triggers.interior_pad(site) or triggers.dilated_base(site),
+        distinctive=True,
+    ),
+    KnownFault(
+        "halo-within-one-shard",
+        "The partitioner aborts where a window reaches only one of several shards",
+        "",
+        r"crash: Check failed: shard_count > 1",
+        triggers.has_halo,
+        distinctive=True,
+    ),
+    KnownFault(
+        "dilated-window-wrong-shape",
+        "A window over a dilated, split dimension gets shards of the wrong size",
+        "",
+        rf"crash: Check failed: ShapeUtil::Compatible\(shard_shape, sharded_|{_WRONG_SHAPE}",
+        triggers.dilated_base,
+    ),
+    KnownFault(
+        "update-slice-not-clamped",
+        "dynamic_update_slice does not clamp a start on a split dimension",
+        "",
+        _WRONG_VALUE,
+        lambda site: triggers.start_out_of_range(site)
+        and (isinstance(site.op, ops.DynamicUpdateSlice) or site.transposed),
+    ),
+    KnownFault(
+        "dynamic-slice-not-clamped",
+        "dynamic_slice does not clamp a start on a split dimension",
+        "<0.11.2",
+        _WRONG_VALUE,
+        _is(ops.DynamicSlice, triggers.start_out_of_range),
+        report="openxla/xla#49122",
+    ),
+    KnownFault(
+        "slice-reshapes-shared-value",
+        "Slicing a split value changes the shape that its other users see",
+        "",
+        rf"{_WRONG_SHAPE}|{_WRONG_VALUE}|error: INTERNAL: Shape mismatch",
+        triggers.shared_cut,
+        report="jax-ml/jax#39301",
+    ),
+    KnownFault(
+        "dilated-window-misplaced",
+        "A window over a dilated, split dimension reads elements where padding belongs",
+        "",
+        _WRONG_VALUE,
+        triggers.dilated_base,
+    ),
+    KnownFault(
+        "sparse-window-ignores-padding",
+        "Low padding is lost where a split result has fewer elements than there are devices",
+        "",
+        _WRONG_VALUE,
+        triggers.sparse_window,
+    ),
+    KnownFault(
+        "reshard-across-coprime-axes",
+        "Moving an axis to a dimension that an axis of coprime size also splits aborts",
+        "",
+        r"crash: Check failed: sliced\.has_value\(\)",
+        triggers.on_coprime_axes,
+        distinctive=True,
+        avoid=triggers.off_coprime_axes,
+    ),
+    KnownFault(
+        "device-order-across-coprime-axes",
+        "Grouping devices by an axis aborts where an axis of coprime size comes before it",
+        "",
+        r"crash: Check failed: sub_dims\.has_value\(\)",
+        triggers.on_coprime_axes,
+        distinctive=True,
+        avoid=triggers.off_coprime_axes,
+    ),
+    KnownFault(
+        "branches-sharded-differently",
+        "A conditional whose branches end in different shardings fails XLA's verifier",
+        "",
+        r"error: .*Inconsistent conditional sharding",
+        _is(ops.Switch),
+        distinctive=True,
+    ),
+    KnownFault(
+        "variadic-reduce-mixed-floats",
+        "A reduction of operands with different float types fails XLA's verifier",
+        "",
+        r"error: .*Seen floating point types of different precisions in %reduce",
+        triggers.mixes_float_types,
+        distinctive=True,
+    ),
+    KnownFault(
+        "index-vector-split",
+        "A gather or scatter fails XLA's verifier where its index vectors are split",
+        "",
+        r"error: .*output_dimension >= 0 && output_dimension < broadcast",
+        _is(ops.Windowed),
+        distinctive=True,
+    ),
+    KnownFault(
+        "gather-result-wrong-shape",
+        "A gather whose operand and indices are both split gets shards of the wrong size",
+        "",
+        _WRONG_SHAPE,
+        _is(ops.Gather, lambda site: site.partitioned),
+    ),
+    KnownFault(
+        "select-and-scatter-wrong-shape",
+        "select_and_scatter on a dimension with more devices than elements gives the wrong shape",
+        "",
+        _WRONG_SHAPE,
+        _is(ops.SelectAndScatter, lambda site: site.partitioned),
+    ),
+    KnownFault(
+        "all-reduce-over-one-device",
+        "A collective fails where a shard_map is manual only over axes of size 1",
+        "",
+        r"error: .*Cross-partition \w+ must be in \(partial\) manual",
+        _is(ops.Collective, lambda site: site.partly_manual),
+        distinctive=True,
+    ),
+    KnownFault(
+        "empty-collective",
+        "all_gather and psum_scatter along a dimension of size 0 fail StableHLO's verifier",
+        "",
+        r"error: .*dimension size .* cannot be zero",
+        _is(ops.Collective, lambda site: site.empty),
+        distinctive=True,
+    ),
+    KnownFault(
+        "empty-array-divides-by-zero",
+        "The compiler divides by zero on an array without elements",
+        "",
+        r"crash: killed by SIGFPE",
+        lambda site: site.empty,
+    ),
+    KnownFault(
+        "vmap-axis-not-manual",
+        "vmap's spmd_axis_name makes an invalid shard_map, where that leaves the axis automatic",
+        "",
+        r"error: .*'sdy\.manual_computation' op (operand|result) shape",
+        _is(ops.ShardMap, lambda site: site.batched),
+        distinctive=True,
+    ),
+    KnownFault(
+        "vmap-of-grouped-collective",
+        "vmap of a collective with axis_index_groups raises an IndexError",
+        "",
+        r"error: IndexError",
+        _is(ops.Collective, lambda site: site.batched),
+    ),
+    KnownFault(
+        "explicit-gather-rule",
+        "JAX's sharding rule for gather fails an assertion on explicit axes",
+        "",
+        r"error: AssertionError in _gather_spec_computation",
+        _is(ops.Windowed),
+        distinctive=True,
+    ),
+    KnownFault(
+        "explicit-key-data",
+        "wrap_key_data fails an assertion where an explicit axis splits the key's words",
+        "",
+        r"error: AssertionError in check_replicated_trailing_dims",
+        _is(ops.RandomBits),
+        distinctive=True,
+    ),
+    KnownFault(
+        "shardy-reshard-unit-axis",
+        "Shardy aborts while it turns a reshard along an axis of size 1 into collectives",
+        "",
+        r"crash: .*reshard_to_collectives.*isDone",
+        _is(ops.Reshard, lambda site: 1 in site.mesh.shape),
+    ),
+    KnownFault(
+        "vmap-of-nested-shard-map",
+        "vmap's spmd_axis_name is bound twice by nested shard_maps",
+        "",
+        r"error: .*which is already bound by a parent sdy\.manual_computation",
+        _is(ops.ShardMap, lambda site: site.batched),
+        distinctive=True,
+    ),
+    KnownFault(
+        "all-to-all-negative-axis",
+        "all_to_all with a negative axis reads out of bounds while it is lowered",
+        "<0.11",
+        r"crash: killed by SIG(SEGV|ABRT)|error: (?!INTERNAL).*all_to_all",
+        _is(ops.AllToAll, triggers.negative_dimension),
+        distinctive=True,
+        report="jax-ml/jax#19720",
+    ),
+    KnownFault(
+        "psum-scatter-negative-axis",
+        "psum_scatter with a negative dimension fails StableHLO's verifier",
+        "<0.11",
+        r"error: .*attribute 'scatter_dimension' failed to satisfy",
+        _is(ops.ReduceScatter, triggers.negative_dimension),
+        distinctive=True,
+    ),
+    KnownFault(
+        "ppermute-sorts-axes",
+        "ppermute numbers devices in the mesh's order, and not in that of the axes given",
+        "<0.11",
+        _WRONG_VALUE,
+        _is(ops.CollectivePermute, triggers.against_mesh_order),
+    ),
+    KnownFault(
+        "partly-manual-narrow-all-reduce",
+        "A bfloat16 reduction aborts in a shard_map that is manual over only some axes",
+        "<0.11.2",
+        r"crash: Invalid binary instruction opcode copy",
+        _is(ops.AllReduce | ops.ReduceScatter, lambda site: site.partly_manual),
+        distinctive=True,
+    ),
+    KnownFault(
+        "unreduced-scatter-sliced-early",
+        "The gradient of a gather from a reduced table is sliced before it is summed",
+        ">=0.7.2,<0.11.2",
+        _WRONG_VALUE,
+        _is(ops.Gather, lambda site: site.transposed and site.case.has_partial_sums),
+        report="openxla/xla#42481",
+    ),
+    KnownFault(
+        "unreduced-keeps-whole-value",
+        "Resharding to unreduced leaves the whole value on every device, so its sum is too large",
+        "<0.8",
+        _WRONG_VALUE,
+        triggers.unreduces,
+    ),
+    KnownFault(
+        "invariant-gather-gradient",
+        "The gradient of all_gather(to='invarying') is wrong where check_vma is off",
+        "<0.11",
+        _WRONG_VALUE,
+        lambda site: site.transposed and getattr(site.op, "to", "") == "invarying",
+    ),
+    KnownFault(
+        "index-vector-split-wrong",
+        "A gather or scatter goes to the wrong places, or aborts, where its index vectors are split",
+        "<0.12",
+        rf"{_WRONG_VALUE}|crash: Check failed: grouped_sharding\.device_groups\.num_groups",
+        triggers.splits_index_vectors,
+    ),
+    KnownFault(
+        "scatter-window-split",
+        "A scatter whose window is smaller than a split dimension writes in every shard",
+        "<0.12",
+        _WRONG_VALUE,
+        _is(ops.Scatter, lambda site: site.partitioned and site.batched),
+    ),
+    KnownFault(
+        "narrow-indices",
+        "The partitioner aborts on a gather or scatter with 8-bit indices",
+        "<0.12",
+        r"crash: Unsupported indices type",
+        _is(ops.Windowed),
+        distinctive=True,
+    ),
+    KnownFault(
+        "select-and-scatter-padding",
+        "select_and_scatter on a split dimension lets padding win a window",
+        "<0.12",
+        _WRONG_VALUE,
+        _is(ops.SelectAndScatter, lambda site: site.partitioned),
+    ),
+    KnownFault(
+        "batch-groups-split",
+        "The partitioner aborts on a convolution whose batch groups it cannot divide",
+        "",
+        r"crash: Check failed: new_input_batch_size % new_output_batch_size",
+        _is(ops.Convolution),
+        distinctive=True,
+    ),
+    KnownFault(
+        "fft-layout",
+        "CPU's FFT refuses the layout that a collective before or after it chose",
+        "<0.12",
+        r"error: .*fft_thunk\.cc.*IsMonotonicWithDim0Major",
+        _is(ops.Fft),
+        distinctive=True,
+    ),
+    KnownFault(
+        "vmap-of-partly-explicit-collective",
+        "vmap of an untiled or scattering collective fails an assertion where an explicit axis is free",
+        "<0.12",
+        r"error: AssertionError in _make_lengths_same",
+        _is(ops.Collective),
+        distinctive=True,
+    ),
+    KnownFault(
+        "empty-array-not-resharded",
+        "An array without elements keeps its old shard shape when it is resharded",
+        "<0.12",
+        r"mismatch: wrong type|error: ValueError in _value",
+        lambda site: site.empty,
+    ),
+    KnownFault(
+        "gspmd-partly-manual",
+        "GSPMD aborts on a collective in a shard_map that is manual over only some axes",
+        "",
+        r"crash: Check failed: .*IsManualSubgroup",
+        lambda site: site.partly_manual,
+        partitioner="gspmd",
+        distinctive=True,
+    ),
+    KnownFault(
+        "shardy-sub-axis-order",
+        "Shardy's lowering of its collectives misplaces data along sub-axes",
+        "<0.12",
+        _WRONG_VALUE,
+        _is(ops.Reshard, triggers.uses_sub_axes),
+    ),
+)

@@ -88,7 +88,7 @@ class Shrinker:
         steps.sort(key=lambda step: not any(map(suspect, replace(self.case.program, steps=(step,)).walk())))
         self._smaller(case for step in steps for case in cuts.isolated(step))
         edits = (
-            Cuts.single_outputs, Cuts.endings, Cuts.beginnings,
+            Cuts.fewer_outputs, Cuts.endings, Cuts.beginnings,
             Cuts.unwrappings, Cuts.region_cuts, Cuts.bypasses,
         )  # fmt: skip
         while any(self._smaller(edit(Cuts(self.case))) for edit in edits):

@@ -40,7 +40,7 @@ def settings(case: Case) -> Iterator[Case]:
     yield replace(case, repeats=1)
     yield replace(case, inputs=tuple(Input(i.type, i.data, i.sharding) for i in case.inputs))
     automatic = tuple(replace(axis, kind="auto") for axis in case.mesh.axes)
-    if not any(sharding.reduced or sharding.unreduced for sharding in case.shardings()):
+    if not case.has_partial_sums:
         yield replace(case, mesh=Mesh(automatic, case.mesh.devices))
 
 

@@ -63,4 +63,8 @@ def _sites(
 
 
 def sites(case: Case) -> list[Site]:
-    return list(_sites(case, case_types(case), case.program, case.mesh, ()))
+    """The steps, and the move of the results to the outputs' shardings."""
+    types = case_types(case)
+    results = tuple(types[value] for value in case.program.returns)
+    leaving = Site(case, Step((-1,), ops.Reshard()), results, results, case.mesh, ())
+    return [*_sites(case, types, case.program, case.mesh, ()), leaving]

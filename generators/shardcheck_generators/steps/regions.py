@@ -44,19 +44,24 @@ class ManualBuilder(Builder):
         given = spec if self.choose.chance(0.7) else None
         return self.enter(self.outer.fresh(whole, data, given), spec)
 
-    def _exit_spec(self, node: Node) -> tuple[Node, Sharding]:
+    def _exit_spec(self, node: Node, checked: bool) -> tuple[Node, Sharding]:
         choose = self.choose
-        needed = [a for a in self.axes if a in node.varying or choose.chance(0.2)]
+        # Unchecked, a gradient divides by the size of each axis that a spec leaves out, and rounds.
+        everywhere = self.linear and not checked
+        needed = [a for a in self.axes if everywhere or a in node.varying or choose.chance(0.2)]
         if needed and (node.rank == 0 or (node.rank < 5 and choose.chance(0.15))):
             node = self.add(ops.Reshape((1, *node.shape)), node, sharding=False)
         return node, basics.sharding(choose, node.rank, needed, density=1)
 
     def close(self, returns: Sequence[tuple[Node, Sharding]] = ()) -> list[Node]:
-        nodes, specs = zip(*(returns or map(self._exit_spec, self.unused())), strict=True)
+        typed = any(spec.unreduced or spec.reduced for _, spec in returns)
+        checkable = self.depth == 1 and self.varies_enough and _can_check_vma(self.program(()))
+        checked = typed or (checkable and self.choose.chance(0.6))
+        returns = returns or [self._exit_spec(node, checked) for node in self.unused()]
+        nodes, specs = zip(*returns, strict=True)
         body = self.program(nodes)
-        typed = any(s.unreduced or s.reduced for s in specs)
-        checked = typed or (self.varies_enough and _can_check_vma(body) and self.choose.chance(0.6))
-        op = ops.ShardMap(self.axes, tuple(self.in_specs), specs, checked and self.depth == 1)
+        silent = self.hidden if not self.outer.mesh.named("manual") and self.choose.chance(0.9) else ()
+        op = ops.ShardMap(silent + self.axes, tuple(self.in_specs), specs, checked)
         like = [replace(node, varying=node.varying - set(self.axes)) for node in nodes]
         results = self.outer.add_many(
             op, *self.captured, regions=(body,), like=like, sharding=not typed

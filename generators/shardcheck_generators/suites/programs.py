@@ -27,9 +27,7 @@ def finished(b: Builder, suite: str, topic: str, returns: list[Node]) -> Case:
         inputs = tuple(replace(given, donated=choose.chance(0.6)) for given in case.inputs)
         case = replace(case, inputs=inputs)
     others = b.draft.target.partitioners
-    # Only Shardy knows `reduced` and `unreduced`.
-    typed = any(sharding.reduced or sharding.unreduced for sharding in case.shardings())
-    if others and not typed and choose.chance(0.2):
+    if others and not case.has_partial_sums and choose.chance(0.2):
         return replace(case, partitioner=choose.pick(others))
     return case
 

@@ -78,7 +78,7 @@ def derivative(topic: str, choose: Choices, target: Target) -> Case:
 def block_gradient(choose: Choices, target: Target) -> Case:
     """The gradient of a weight; on explicit axes it may be `reduced`, and its gradient unreduced."""
     b = new_builder(choose, target, real_axes=2)
-    if choose.chance(0.5):
+    if not target.fixed_mesh and choose.chance(0.5):
         axes = tuple(structs.replace(axis, kind="explicit") for axis in b.mesh.axes)
         b.mesh = b.draft.mesh = structs.replace(b.mesh, axes=axes)
     block, plan = choose.pick(blocks.LINEAR_BLOCKS), blocks.Plan(b, "f32", widest=2)
@@ -99,9 +99,7 @@ def vmap(topic: str, choose: Choices, target: Target) -> Case:
     auto = b.mesh.named("auto")
     spmd_axes = auto[:1] if len(b.mesh.axes) > 1 and choose.chance(0.6) else ()
     body = Builder(b.draft, b)
-    # The body must not name the axes that split the batch.
-    kept = tuple(axis for axis in b.mesh.axes if axis.name not in spmd_axes)
-    body.mesh, body.depth = structs.replace(b.mesh, axes=kept), 0
+    body.depth, body.hidden = 0, spmd_axes
     dtype = basics.dtype(choose, target)
     rank = basics.rank(choose, most=3)
     sharding = basics.sharding(choose, rank, body.free_axes)

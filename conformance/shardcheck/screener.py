@@ -1,0 +1,28 @@
+"""The parent's side of screening."""
+
+from collections.abc import Sequence
+
+from shardcheck.errors import HarnessError
+from shardcheck.worker import Worker, WorkerLostError
+from shardcheck_oracles.case import Case, Partitioner
+from shardcheck_oracles.outcome import Failure, Outcome
+
+
+class Screener:
+    def __init__(self, worker: Worker, partitioner: Partitioner) -> None:
+        self.worker, self.partitioner = worker, partitioner
+
+    def together(self, cases: Sequence[Case], timeout: float | None = None) -> list[Outcome] | Outcome:
+        """An outcome for each case, or one for all if their joint compilation failed."""
+        request = ("screen.screen", cases, cases[0].partitioner or self.partitioner)
+        try:
+            found: list[Outcome] | Failure = self.worker.call(*request, timeout=timeout, weight=len(cases))
+        except WorkerLostError as lost:
+            found = Failure(lost.verdict, str(lost))
+        except HarnessError as error:
+            found = Failure("harness", str(error))
+        return found.outcome() if isinstance(found, Failure) else found
+
+    def alone(self, case: Case, timeout: float | None = None) -> Outcome:
+        found = self.together([case], timeout)
+        return found[0] if isinstance(found, list) else found

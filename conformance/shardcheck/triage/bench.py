@@ -1,0 +1,72 @@
+"""The places where triage can try a case."""
+
+from collections.abc import Callable
+
+from shardcheck import simulation
+from shardcheck.checker import Checker
+from shardcheck.options import MAX_RUNNABLE_CPU_DEVICES
+from shardcheck.screener import Screener
+from shardcheck.triage import blame
+from shardcheck_oracles.case import Case
+from shardcheck_oracles.outcome import Outcome
+from shardcheck_oracles.run import Finding, Trial
+
+
+class Bench:
+    def __init__(
+        self, checker: Checker, screener: Screener | None, on_builtin_cpu: Callable[[Case], Outcome]
+    ) -> None:
+        self.checker, self.screener, self.environment = checker, screener, checker.environment
+        self._on_builtin_cpu = on_builtin_cpu
+        self.screening = False
+        """Whether a hunt found the case, so that a screen is as good as a run for its remains."""
+
+    def too_large(self, case: Case) -> bool:
+        found = self.environment
+        limit = min(found.devices, MAX_RUNNABLE_CPU_DEVICES) if found.platform == "cpu" else found.devices
+        return self.screening and case.devices_needed > limit
+
+    def run(self, case: Case, timeout: float | None = None) -> Outcome:
+        """On the backend, wherever the mesh fits."""
+        if self.screener and self.too_large(case):
+            return self.screener.alone(case, timeout)
+        return self.checker.judged(case, timeout=timeout)
+
+    def simulate(self, case: Case, timeout: float | None = None) -> Outcome:
+        """In simulation, wherever that can be done."""
+        if self.screener and simulation.can_screen(case):
+            outcome = self.screener.alone(case, timeout)
+            if not outcome.detail.startswith(simulation.CANNOT_SIMULATE):
+                return outcome
+        return self.run(case, timeout)
+
+    def run_remains(self, case: Case) -> Outcome:
+        if self.screening and not (outcome := self.simulate(case)).failed:
+            return outcome
+        return self.run(case)
+
+    def unsharded(self, case: Case) -> Trial:
+        alone = blame.unsharded(case)
+        return blame.trial(alone and self.run(alone))
+
+    def builtin_cpu(self, case: Case, outcome: Outcome) -> Trial:
+        same = self.environment.builtin_cpu or self.too_large(case)
+        return blame.trial(outcome if same else self._on_builtin_cpu(case))
+
+    def partitioned(self, case: Case, outcome: Outcome) -> Trial:
+        """Whether the very program that the backend compiled is right."""
+        if outcome.verdict != "mismatch" or not simulation.can_screen(case):
+            return "not run"
+        if self.too_large(case):
+            return "wrong"
+        text = self.checker.observe(case, texts=True).texts.get("partitioned.hlo")
+        found = blame.trial(simulation.judged([case], text, None)[0] if text else None)
+        if found == "not run" and self.screener and self.environment.builtin_cpu:
+            return blame.trial(self.screener.alone(case))
+        return found
+
+    def texts(self, finding: Finding) -> dict[str, str]:
+        """What the compiler was given and what it made, as far as it got."""
+        if finding.verdict in ("mismatch", "error") and not finding.simulated:
+            return self.checker.observe(finding.case, texts=True).texts
+        return self.checker.lowered_texts(finding.case)

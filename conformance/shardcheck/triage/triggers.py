@@ -1,0 +1,168 @@
+"""The kinds of step that set known faults off, and how to keep a case clear of some."""
+
+import itertools
+
+from msgspec.structs import replace
+
+from shardcheck.triage.sites import Site
+from shardcheck_oracles import ops
+from shardcheck_oracles.case import Case
+from shardcheck_oracles.evaluate import case_values
+from shardcheck_oracles.mesh import Mesh, SubAxis
+from shardcheck_oracles.program import Step
+from shardcheck_oracles.rewrite import map_steps
+
+
+def _windows(site: Site) -> tuple[ops.WindowDim, ...]:
+    windowed = isinstance(site.op, ops.ReduceWindow | ops.SelectAndScatter | ops.Convolution)
+    return getattr(site.op, "window", ()) if windowed else ()
+
+
+def _strided(site: Site) -> bool:
+    return isinstance(site.op, ops.Slice) and max(site.op.strides, default=1) > 1
+
+
+def _spaced(site: Site) -> bool:
+    return isinstance(site.op, ops.Pad) and any(interior for _, _, interior in site.op.config)
+
+
+def strided_slice(site: Site) -> bool:
+    """Written as one, or as the gradient of interior padding."""
+    return site.partitioned and (_strided(site) or (site.transposed and _spaced(site)))
+
+
+def interior_pad(site: Site) -> bool:
+    """Written as one, or as the gradient of a stride."""
+    pooled = isinstance(site.op, ops.ReduceWindow) and any(dim.stride > 1 for dim in site.op.window)
+    return site.partitioned and (_spaced(site) or (site.transposed and (_strided(site) or pooled)))
+
+
+def negative_pad(site: Site) -> bool:
+    """Written as one, or as the gradient of edge padding."""
+    if not isinstance(site.op, ops.Pad) or not site.partitioned:
+        return False
+    return any(edge < 0 or (edge and site.transposed) for c in site.op.config for edge in c[:2])
+
+
+def dilated_base(site: Site) -> bool:
+    """The gradient of a strided convolution has one too."""
+    return site.partitioned and any(
+        dim.base_dilation > 1 or (site.transposed and dim.stride > 1) for dim in _windows(site)
+    )
+
+
+def has_halo(site: Site) -> bool:
+    return site.partitioned and (isinstance(site.op, ops.Pad | ops.Slice) or bool(_windows(site)))
+
+
+def _cuts(site: Site) -> bool:
+    if site.transposed and isinstance(site.op, ops.Concatenate):
+        return True
+    return site.partitioned and (isinstance(site.op, ops.Slice) or negative_pad(site))
+
+
+def shared_cut(site: Site) -> bool:
+    """A slice of a value that something else uses too. A gradient slices one cotangent twice."""
+    if not _cuts(site):
+        return False
+    program = site.case.program
+    uses = [*program.returns, *(operand for step in program.walk() for operand in step.operands)]
+    uses += [value for step in program.walk() for region in step.regions for value in region.returns]
+    return site.transposed or uses.count(site.step.operands[0]) > 1
+
+
+def sparse_window(site: Site) -> bool:
+    """Padding or a window that leaves a dimension with fewer elements than there are devices."""
+    if not site.partitioned or isinstance(site.op, ops.Slice):
+        return False
+    if isinstance(site.op, ops.Pad):
+        moved = [any(padding) for padding in site.op.config]
+    elif isinstance(site.op, ops.Convolution):
+        return min(site.results[0].shape + site.operands[1].shape) < site.mesh.size and any(
+            dim.low or dim.stride > 1 for dim in site.op.window
+        )
+    else:
+        moved = [dim != ops.WindowDim() for dim in _windows(site)]
+    sizes = site.results[0].shape + site.operands[0].shape * site.transposed if moved else ()
+    return any(changes and size < site.mesh.size for changes, size in zip(moved * 2, sizes, strict=False))
+
+
+def start_out_of_range(site: Site) -> bool:
+    """Whether a dynamic slice or update must clamp. Inside a region, it is taken to."""
+    if not isinstance(site.op, ops.DynamicSlice | ops.DynamicUpdateSlice) or not site.partitioned:
+        return False
+    if site.within:
+        return True
+    values, shape = case_values(site.case), site.operands[0].shape
+    window = site.op.shape if isinstance(site.op, ops.DynamicSlice) else site.operands[1].shape
+    starts = [int(values[value].array) for value in site.step.operands[site.op.carried :]]
+    return any(
+        not 0 <= start + size * (start < 0 and site.op.wrap) <= size - part
+        for start, size, part in zip(starts, shape, window, strict=True)
+    )
+
+
+def splits_index_vectors(site: Site) -> bool:
+    return isinstance(site.op, ops.Windowed) and len(site.op.indexed_dims) > 1 and site.partitioned
+
+
+def uses_sub_axes(site: Site) -> bool:
+    axes = (axis for sharding in site.case.shardings() for axis in sharding.splitting)
+    return site.case.execution == "shardy_ops" and any(isinstance(axis, SubAxis) for axis in axes)
+
+
+def unreduces(site: Site) -> bool:
+    sharding = site.step.sharding()
+    return isinstance(site.op, ops.Reshard) and bool(sharding and sharding.unreduced)
+
+
+def takes_extremum(site: Site) -> bool:
+    """A maximum or minimum that the partitioner may finish with an all-reduce."""
+    match site.op:
+        case ops.AllReduce(kind=kind) | ops.Scatter(combiner=kind) | ops.Reduce(kinds=[kind]):
+            return kind in ("maximum", "minimum")
+    return False
+
+
+def mixes_float_types(site: Site) -> bool:
+    floats = {type_.dtype for type_ in site.operands if type_.traits.rounds}
+    return isinstance(site.op, ops.Reduce) and len(floats) > 1
+
+
+def negative_dimension(site: Site) -> bool:
+    match site.op:
+        case ops.AllToAll(split_dim=split, concat_dim=concat):
+            return min(split, concat) < 0
+        case ops.ReduceScatter(dim=dim):
+            return dim < 0
+    return False
+
+
+def against_mesh_order(site: Site) -> bool:
+    if not isinstance(site.op, ops.Collective):
+        return False
+    real = tuple(axis for axis in site.op.axes if site.mesh.axis(axis).size > 1)
+    return real != site.mesh.ordered(real)
+
+
+def _coprime_axes(mesh: Mesh) -> list[str]:
+    """The smaller of each two axes whose sizes do not divide one another."""
+    pairs = itertools.permutations(mesh.axes, 2)
+    return [small.name for small, large in pairs if small.size < large.size and large.size % small.size]
+
+
+def on_coprime_axes(site: Site) -> bool:
+    return bool(_coprime_axes(site.mesh)) and site.step.results == (-1,)
+
+
+def off_coprime_axes(case: Case) -> Case:
+    mapping = dict.fromkeys(_coprime_axes(case.mesh), ())
+
+    def plainer(step: Step) -> Step:
+        return replace(step, shardings=tuple(s and s.renamed(mapping) for s in step.shardings))
+
+    return replace(
+        map_steps(case, plainer),
+        inputs=tuple(replace(i, sharding=i.sharding.renamed(mapping)) for i in case.inputs),
+        outputs=tuple(output.renamed(mapping) for output in case.outputs),
+    )

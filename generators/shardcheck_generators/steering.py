@@ -1,0 +1,121 @@
+"""Packs of cases for a hunt, steered toward partitioned programs that it has not seen."""
+
+import math
+import random
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from shardcheck_generators import basics, topics
+from shardcheck_generators.choices import Choices
+from shardcheck_generators.target import Target
+from shardcheck_oracles import coverage
+from shardcheck_oracles.case import Case
+from shardcheck_oracles.mesh import Mesh
+from shardcheck_oracles.outcome import Witness
+from shardcheck_oracles.tensor import WIDE_DTYPES
+
+# The rest cannot be screened, or need a mesh of their own; a hunt's real sample covers them.
+_SCREENED = {
+    topic.name: topic
+    for topic in topics.in_suites(("collectives", "programs", "transforms"))
+    if topic.name not in ("typed_results", "pbroadcast", "ragged_all_to_all")
+}
+_CORPUS_SIZE = 4000
+_MUTATING = 0.25
+_LARGEST_PACK = 10
+
+
+class Entry(Struct, frozen=True):
+    """A case that showed something new, as the choices that made it."""
+
+    topic: str
+    mesh: Mesh
+    wide: bool
+    choices: tuple[int, ...]
+    features: tuple[coverage.Feature, ...] = ()
+
+
+class Candidate(NamedTuple):
+    case: Case
+    entry: Entry
+
+
+def _family(mesh: Mesh) -> object:
+    return tuple(sorted(size for size in mesh.shape if size > 1))
+
+
+class Explorer:
+    """Draws from a seeded generator of its own: a Hypothesis draw would double the cost of a case."""
+
+    def __init__(self, target: Target, seed: int, corpus: Iterable[Entry] = ()) -> None:
+        self.target, self.random = target, random.Random(seed)
+        self.corpus = deque(corpus, _CORPUS_SIZE)
+        self.seen = {feature for entry in self.corpus for feature in entry.features}
+        self._topics = list(_SCREENED.values())
+        self._shares = topics.shares(self._topics)
+        self._drawn: Counter[object] = Counter()
+        self._spoiled: Counter[object] = Counter()
+
+    def _size(self, mesh: Mesh) -> int:
+        """A pack shares the fixed cost of a compilation, but one bad case spoils all of it."""
+        rate = (self._spoiled[_family(mesh)] + 1) / (self._drawn[_family(mesh)] + 50)
+        return max(2, min(_LARGEST_PACK, round(1 / math.sqrt(rate))))
+
+    def _build(self, topic: str, target: Target, wide: bool, recorded: Sequence[int]) -> Candidate:
+        made: list[int] = []
+        uniform = self.random.random
+
+        def below(count: int) -> int:
+            replayed = len(made) < len(recorded) and 0 <= recorded[len(made)] < count
+            made.append(recorded[len(made)] if replayed else int(uniform() * count))
+            return made[-1]
+
+        case = _SCREENED[topic].build(Choices(below), target)
+        return Candidate(case, Entry(topic, case.mesh, wide, tuple(made)))
+
+    def _mutant(self, choices: Sequence[int]) -> list[int]:
+        """Keeps a beginning, or all but a few of the choices; -1 is drawn again."""
+        if self.random.random() < 0.5:
+            return list(choices[: self.random.randrange(len(choices) + 1)])
+        return [-1 if self.random.random() < 0.12 else choice for choice in choices]
+
+    def _parent(self) -> Entry | None:
+        if not self.corpus or self.random.random() > _MUTATING:
+            return None
+        entry = self.random.choice(self.corpus)
+        fits = self.target.devices // 8 <= max(entry.mesh.devices) < self.target.devices
+        return entry if fits and entry.topic in _SCREENED else None
+
+    def pack(self) -> list[Candidate]:
+        """Cases with one mesh and one partitioner. Up to half are variations on a corpus entry."""
+        choose, parent = Choices(self.random.randrange), self._parent()
+        mesh = parent.mesh if parent else basics.mesh(choose, self.target, basics.axis_kinds(choose))
+        wide = parent.wide if parent else choose.chance(0.3)
+        dtypes = tuple(dtype for dtype in self.target.dtypes if wide or dtype not in WIDE_DTYPES)
+        target = replace(self.target, dtypes=dtypes, partitioners=(), fixed_mesh=mesh)
+        size = self._size(mesh)
+        self._drawn[_family(mesh)] += size
+        pack = [
+            self._build(parent.topic, target, wide, self._mutant(parent.choices))
+            if parent and index % 2
+            else self._build(self.random.choices(self._topics, self._shares)[0].name, target, wide, ())
+            for index in range(size)
+        ]
+        if self.target.partitioners and choose.chance(0.2):
+            other = choose.pick(self.target.partitioners)
+            plain = [c for c in pack if not c.case.has_partial_sums]
+            return [c._replace(case=replace(c.case, partitioner=other)) for c in plain] or pack
+        return pack
+
+    def reward(self, candidate: Candidate, witnesses: Sequence[Witness]) -> None:
+        new = coverage.features(coverage.uses(candidate.case), witnesses) - self.seen
+        if new:
+            self.seen |= new
+            self.corpus.append(replace(candidate.entry, features=tuple(new)))
+
+    def spoiled(self, candidate: Candidate) -> None:
+        self._spoiled[_family(candidate.case.mesh)] += 1
