@@ -1,1 +1,20 @@
 """Property-based conformance tests for the sharding semantics of JAX backends."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shardcheck import strategies
+    from shardcheck.errors import UnprovedError
+    from shardcheck.functions import assert_conforms
+
+__all__ = ["UnprovedError", "assert_conforms", "strategies"]
+_HOMES = {"assert_conforms": "shardcheck.functions", "UnprovedError": "shardcheck.errors"}
+
+
+def __getattr__(name: str) -> Any:
+    """Loads late, so that the command line and the pytest plugin start quickly."""
+    if name not in __all__:
+        raise AttributeError(f"module 'shardcheck' has no attribute {name!r}")
+    module = importlib.import_module(_HOMES.get(name, "shardcheck.strategies"))
+    return getattr(module, name) if name in _HOMES else module

@@ -6,40 +6,50 @@ from types import TracebackType
 from shardcheck import devices
 from shardcheck.checker import Checker, describe_backend
 from shardcheck.errors import UsageError
+from shardcheck.group import AnyWorker, new_worker
 from shardcheck.options import BackendOptions, available_cores
+from shardcheck.profile import Profile, refusals_fail
 from shardcheck.screener import Screener
 from shardcheck.worker import Worker, WorkerClosedError
 from shardcheck_generators.target import Target
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.outcome import Outcome
+from shardcheck_oracles.run import Summary
 
 
 class Backend:
     """Starts at once, so that a backend that is not there fails before anything is stored."""
 
-    def __init__(self, options: BackendOptions, first: Worker | None = None) -> None:
-        self.options = options
-        self._workers: list[Worker] = []
+    def __init__(
+        self,
+        options: BackendOptions,
+        first: AnyWorker | None = None,
+        profile: Profile | None = None,
+    ) -> None:
+        self.options, self.profile = options, profile
+        self._workers: list[AnyWorker] = []
         self._closed = False
         self._guard, self._cpu_guard = threading.Lock(), threading.Lock()
         self._cpu: Checker | None = None
         self._lock = devices.device_lock(options)
         try:
-            worker = self._adopt(first or Worker(options))
+            worker = self._adopt(first or new_worker(options))
             if devices.may_be_exclusive(options):
                 self._lock.acquire()
             self.environment = describe_backend(worker)
         except BaseException:
             self.close()
             raise
-        self.exclusive = options.exclusive or (
-            options.exclusive is None and self.environment.platform != "cpu"
+        self.exclusive = (
+            options.exclusive
+            or (options.exclusive is None and self.environment.platform != "cpu")
+            or (options.coordinator is not None)
         )
         if not self.exclusive:
             self._lock.release()
-        self.first = Checker(worker, self.environment)
+        self.first = self._checker(worker)
 
-    def _adopt(self, worker: Worker) -> Worker:
+    def _adopt(self, worker: AnyWorker) -> AnyWorker:
         with self._guard:
             self._workers.append(worker)
             if self._closed:
@@ -47,22 +57,47 @@ class Backend:
                 raise WorkerClosedError
         return worker
 
-    def checkers(self, count: int | None) -> list[Checker]:
+    def _checker(self, worker: AnyWorker) -> Checker:
+        checker = Checker(worker, self.environment)
+        if self.profile:
+            checker.reconsider = refusals_fail
+        return checker
+
+    def checkers(self, count: int | None, most: int | None = None) -> list[Checker]:
         if self.exclusive and count and count > 1:
             raise UsageError(f"{self.environment.platform} devices take one worker, not {count}")
-        count = count or (1 if self.exclusive else available_cores())
-        more = (self._adopt(Worker(self.options)) for _ in range(count - 1))
-        return [self.first, *(Checker(worker, self.environment) for worker in more)]
+        count = count or (
+            1
+            if self.exclusive
+            else max(1, min(available_cores() // self.options.processes, most or 1 << 16))
+        )
+        more = (self._adopt(new_worker(self.options)) for _ in range(count - 1))
+        return [self.first, *map(self._checker, more)]
 
     @property
     def target(self) -> Target:
         found = self.environment
         others = tuple(each for each in found.partitioners if each != found.partitioner)
-        return Target(found.devices, found.dtypes, others, found.shardy_ops)
+        target = Target(found.devices, found.dtypes, others, all_devices=found.processes > 1)
+        return self.profile.claims.narrowed(target) if self.profile else target
 
-    def cpu_worker(self, devices: int) -> Worker:
+    def summary(self, command: str, seed: int | None, *, strict: bool) -> Summary:
+        waivers = self.profile.waivers if self.profile else ()
+        return Summary(
+            command=command, environment=self.environment, seed=seed, strict=strict, waivers=waivers
+        )
+
+    def allows(self, case: Case) -> bool:
+        return not self.unclaimed(case)
+
+    def unclaimed(self, case: Case) -> str | None:
+        return self.profile.claims.missing(case) if self.profile else None
+
+    def cpu_worker(self, devices: int) -> AnyWorker:
         own = self.options
-        options = BackendOptions("cpu", devices=devices, partitioner=own.partitioner, timeout=own.timeout)
+        options = BackendOptions(
+            "cpu", devices=devices, partitioner=own.partitioner, timeout=own.timeout
+        )
         return self._adopt(Worker(options))
 
     def on_builtin_cpu(self, case: Case) -> Outcome:

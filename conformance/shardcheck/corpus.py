@@ -23,7 +23,9 @@ class Corpus:
         try:
             return [msgspec.json.decode(line, type=Entry) for line in lines if line.strip()]
         except msgspec.DecodeError:
-            raise UsageError(f"{self.path} is not a hunt's corpus; name another, or delete it") from None
+            raise UsageError(
+                f"{self.path} is not a hunt's corpus; name another, or delete it"
+            ) from None
 
     def save(self, entries: Iterable[Entry]) -> None:
         text = "".join(msgspec.json.encode(entry).decode() + "\n" for entry in entries)

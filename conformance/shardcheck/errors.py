@@ -7,3 +7,11 @@ class UsageError(Exception):
 
 class HarnessError(Exception):
     """The harness itself failed, so nothing was proved: exit status 3."""
+
+
+class ResetError(Exception):
+    """The devices, or another host, could not be brought back, so the run ends: exit status 3."""
+
+
+class UnprovedError(Exception):
+    """`assert_conforms` could not judge any sharded run of the function."""

@@ -1,6 +1,7 @@
 """Reads and writes the JSON files that users keep."""
 
 import json
+import os
 from pathlib import Path
 from typing import TypeVar
 
@@ -49,7 +50,9 @@ def decoded(text: str | bytes, type_: type[T], origin: object) -> T:
 def versioned(text: str | bytes, type_: type[T], origin: object) -> T:
     version = decoded(text, _Versioned, origin).format
     if version != FORMAT:
-        raise UsageError(f"{origin} has format {version}; this shardcheck reads {FORMAT}: upgrade it")
+        raise UsageError(
+            f"{origin} has format {version}; this shardcheck reads {FORMAT}: upgrade it"
+        )
     return decoded(text, type_, origin)
 
 
@@ -77,5 +80,8 @@ def pretty(record: object) -> str:
 
 def write_atomically(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.draft")
-    draft.write_text(text, "utf-8")
+    with draft.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())  # Or a reboot could leave the new name on an empty file.
     draft.replace(path)

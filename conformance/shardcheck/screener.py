@@ -3,20 +3,25 @@
 from collections.abc import Sequence
 
 from shardcheck.errors import HarnessError
-from shardcheck.worker import Worker, WorkerLostError
+from shardcheck.group import AnyWorker
+from shardcheck.worker import WorkerLostError
 from shardcheck_oracles.case import Case, Partitioner
 from shardcheck_oracles.outcome import Failure, Outcome
 
 
 class Screener:
-    def __init__(self, worker: Worker, partitioner: Partitioner) -> None:
+    def __init__(self, worker: AnyWorker, partitioner: Partitioner) -> None:
         self.worker, self.partitioner = worker, partitioner
 
-    def together(self, cases: Sequence[Case], timeout: float | None = None) -> list[Outcome] | Outcome:
+    def together(
+        self, cases: Sequence[Case], timeout: float | None = None
+    ) -> list[Outcome] | Outcome:
         """An outcome for each case, or one for all if their joint compilation failed."""
         request = ("screen.screen", cases, cases[0].partitioner or self.partitioner)
         try:
-            found: list[Outcome] | Failure = self.worker.call(*request, timeout=timeout, weight=len(cases))
+            found: list[Outcome] | Failure = self.worker.call(
+                *request, timeout=timeout, weight=len(cases)
+            )
         except WorkerLostError as lost:
             found = Failure(lost.verdict, str(lost))
         except HarnessError as error:

@@ -29,12 +29,12 @@ Hand = TypeVar("Hand")
 class Session:
     def __init__(self, backend: Backend, writer: RunWriter) -> None:
         self.backend, self.writer = backend, writer
-        self.waiver_for: Callable[[Finding], str | None] = lambda finding: None
-        self.reconsider: Callable[[Case, Outcome], Outcome] = lambda case, outcome: outcome
 
     def investigation(self, checker: Checker, screener: Screener | None = None) -> Investigation:
         return Investigation(
-            Bench(checker, screener or self.backend.own_screener(checker), self.backend.on_builtin_cpu),
+            Bench(
+                checker, screener or self.backend.own_screener(checker), self.backend.on_builtin_cpu
+            ),
             self.writer.findings,
             polish_known=self.writer.report.summary.strict,
         )
@@ -42,8 +42,8 @@ class Session:
     def run(self, checker: Checker, case: Case) -> tuple[Result, Case]:
         """Gives the stored result, and the case in the form that last ran."""
         started = time.monotonic()
-        ran, outcome = checker.check(case)
-        outcome = self.reconsider(case, outcome)
+        missing = self.backend.unclaimed(case)
+        ran, outcome = (case, Outcome("unsupported", missing)) if missing else checker.check(case)
         result = Result(
             case.id,
             case.suite,
@@ -54,7 +54,7 @@ class Session:
             coverage.uses(case),
             outcome,
             case,
-            case.law and case.law.route,
+            case.law.route if case.law else None,
         )
         self.writer.add_result(result)
         return result, ran
@@ -65,12 +65,20 @@ class Session:
             return result, []
         return result, self.triage(self.investigation(checker), ran, result.outcome, result.id)
 
+    def explain(self, checker: Checker, unshrunk: Finding) -> None:
+        self.triage(
+            self.investigation(checker), unshrunk.case, unshrunk.outcome, unshrunk.case_ids[0]
+        )
+
     def triage(
         self, investigation: Investigation, case: Case, outcome: Outcome, case_id: str
     ) -> list[Finding]:
         # Nothing is stored until the end: a known fault must not vouch for a case half looked at.
+        profile = self.backend.profile
         findings = [
-            replace(finding, case_ids=(case_id,), waiver=self.waiver_for(finding))
+            replace(
+                finding, case_ids=(case_id,), waiver=profile.waiver(finding) if profile else None
+            )
             for finding in investigation.findings(case, outcome)
         ]
         for finding in findings:
@@ -109,7 +117,9 @@ class Session:
                 _stop(threads, pending)
             raise
         if errors and isinstance(errors[0], OSError):
-            raise HarnessError(f"cannot store results in {self.writer.folder}: {errors[0].strerror}")
+            raise HarnessError(
+                f"cannot store results in {self.writer.folder}: {errors[0].strerror}"
+            )
         if errors:
             raise errors[0]
 

@@ -15,8 +15,10 @@ from shardcheck_oracles.judge import judge
 from shardcheck_oracles.mesh import Axis, Mesh
 from shardcheck_oracles.outcome import Buffers, Communication, Observation, Outcome, Witness
 from shardcheck_oracles.program import Program
-from shardcheck_oracles.tensor import NAMES, Array, InvalidCaseError
+from shardcheck_oracles.tensor import NAMES, Array, InvalidCaseError, cut
 
+SCOPE = "packed_case_"
+"""With its place in the pack, this is in the name of each of a case's instructions."""
 CANNOT_SIMULATE = "the simulator lacks"
 
 
@@ -26,14 +28,20 @@ class Simulated(NamedTuple):
 
 
 def can_screen(case: Case) -> bool:
-    return case.execution == "jit" and not case.law and not any(i.sharding.unreduced for i in case.inputs)
+    return (
+        case.execution == "jit"
+        and not case.law
+        and not any(i.sharding.unreduced for i in case.inputs)
+    )
 
 
 def _arguments(case: Case) -> Iterator[Lanes]:
     for given in case.inputs:
         content = given.content(case.mesh)
         windows = layout.windows(content.shape, given.sharding, case.mesh)
-        yield [Value(layout.cut(content, w)) for w in (windows if given.sharding.splitting else windows[:1])]
+        yield [
+            Value(cut(content, w)) for w in (windows if given.sharding.splitting else windows[:1])
+        ]
 
 
 def _buffers(case: Case, output: int, lanes: Lanes) -> Buffers:
@@ -44,7 +52,9 @@ def _buffers(case: Case, output: int, lanes: Lanes) -> Buffers:
     return {d: buffer(lanes[i % len(lanes)].array) for i, d in enumerate(case.mesh.devices)}
 
 
-def _communication(program: Program, scope: dict[int, Lanes], outputs: Sequence[int], devices: int) -> list[Communication]:
+def _communication(
+    program: Program, scope: dict[int, Lanes], outputs: Sequence[int], devices: int
+) -> list[Communication]:
     """The collectives that these outputs depend on."""
     live, found = set(outputs), []
     for step in reversed(program.steps):

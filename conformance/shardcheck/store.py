@@ -1,13 +1,15 @@
 """A run's folder. Results are appended as they come, so whatever stops a run, they are there."""
 
+import fcntl
 import os
+import shutil
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from shardcheck import formats
 from shardcheck.errors import UsageError
@@ -44,6 +46,10 @@ def _entry(number: int, finding: Finding) -> FindingEntry:
     )
 
 
+def finding_entries(findings: Iterable[Finding]) -> list[FindingEntry]:
+    return [_entry(number, finding) for number, finding in enumerate(findings, 1)]
+
+
 class RunWriter:
     """Safe to use from several threads."""
 
@@ -57,7 +63,10 @@ class RunWriter:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._results = (folder / RESULTS).open("ab" if earlier else "xb", buffering=0)
+            fcntl.flock(self._results, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self.save_summary()
+        except BlockingIOError:
+            raise UsageError(f"another run is writing to {folder}") from None
         except FileExistsError:
             require_unused(folder)
             raise UsageError(f"{folder} is a file, not a folder") from None
@@ -114,11 +123,13 @@ class RunWriter:
             report, summary = self.report, self.report.summary
             summary.seconds = round(time.monotonic() - self._started, 2)
             summary.counts = dict(report.counts)
-            summary.findings = [_entry(i, each) for i, each in enumerate(report.findings, 1)]
+            summary.findings = finding_entries(report.findings)
             formats.write_atomically(self.folder / SUMMARY, formats.pretty(summary))
 
     def finish(self, *, complete: bool) -> Report:
         with self._lock:
+            if not self._results.closed:
+                os.fsync(self._results.fileno())
             self._results.close()
             for finding in self.report.unexplained():
                 self.add_finding(finding, {})
@@ -157,11 +168,39 @@ def _read_finding(folder: Path) -> Finding:
 
 
 def read_run(folder: Path) -> Report:
-    report = Report(read_summary(folder), folder)
-    for result in read_results(folder):
+    summary, results, findings = read_run_lazily(folder)
+    report = Report(summary, folder)
+    for result in results:
         report.add(result)
-    report.findings = [_read_finding(each) for each in _finding_folders(folder)]
+    report.findings = findings
     return report
+
+
+def read_run_lazily(folder: Path) -> tuple[Summary, Iterator[Result], list[Finding]]:
+    findings = [_read_finding(each) for each in _finding_folders(folder)]
+    return read_summary(folder), read_results(folder), findings
+
+
+def reopen(folder: Path, wanted: Summary) -> RunWriter:
+    """Continues a run that was stopped, on the same backend with the same waivers."""
+    report = read_run(folder)
+    before, now = (
+        asdict(each.environment) | {"waivers": each.waivers, "strict": each.strict}
+        for each in (report.summary, wanted)
+    )
+    if changed := [f"{k} was {before[k]}, and is {now[k]}" for k in now if before[k] != now[k]]:
+        raise UsageError(f"cannot resume {folder}: {'; '.join(changed)}")
+    report.summary.complete, report.summary.status = False, None
+    writer = RunWriter(folder, report.summary, report)
+    with (folder / RESULTS).open("r+b") as results:
+        results.truncate(sum(len(line) for line in results if line.endswith(b"\n")))
+    # Failures that were not shrunk are looked into again. They are the last findings.
+    writer.report = read_run(folder)
+    writer.report.summary = report.summary
+    writer.report.findings = [finding for finding in report.findings if finding.shrunk]
+    for unfinished in _finding_folders(folder)[len(writer.report.findings) :]:
+        shutil.rmtree(unfinished)
+    return writer
 
 
 def merge(parts: Iterable[Path], into: Path, *, complete: bool = True) -> Report:
@@ -183,5 +222,7 @@ def merge(parts: Iterable[Path], into: Path, *, complete: bool = True) -> Report
             writer.add_result(result)
         for folder in _finding_folders(part):
             present = [folder / name for name in _COMPILER_TEXTS if (folder / name).exists()]
-            writer.add_finding(_read_finding(folder), {p.name: formats.read_text(p) for p in present})
+            writer.add_finding(
+                _read_finding(folder), {p.name: formats.read_text(p) for p in present}
+            )
     return writer.finish(complete=complete and all(each.complete for each in summaries.values()))

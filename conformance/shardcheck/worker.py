@@ -12,15 +12,18 @@ import tempfile
 from multiprocessing.connection import Connection
 from typing import Any, Literal
 
-from shardcheck.errors import HarnessError
-from shardcheck.options import BackendOptions
+from shardcheck.errors import HarnessError, ResetError
+from shardcheck.options import BackendOptions, Membership
 
-_STARTUP_SECONDS = 300.0
-_CALLS_BEFORE_RECYCLING = 1500
+STARTUP_SECONDS = 120.0
+CALLS_BEFORE_RECYCLING = 3000
+_RESET_SECONDS = 600
 _LOG_TAIL = 1 << 16
 _LOG_LIMIT = 1 << 26
 _POLL_SECONDS = 0.25
-_FATAL = re.compile(r"Check failed: .*|^F\d{4} .*?\] .*|^LLVM ERROR.*|^.*Assertion .* failed.*", re.M)
+_FATAL = re.compile(
+    r"Check failed: .*|^F\d{4} .*?\] .*|^LLVM ERROR.*|^.*Assertion .* failed.*", re.M
+)
 
 
 class WorkerLostError(Exception):
@@ -40,46 +43,67 @@ class Worker:
         self.options = options
         self.output = ""
         """The end of what the server wrote during the last call."""
-        self._control, theirs = socket.socketpair()
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
         fcntl.fcntl(self._log, fcntl.F_SETFL, os.O_APPEND)  # So that truncating leaves no hole.
+        self._server: Connection | None = None
+        self._calls = 0
+        self._closed = False
+        self._spawn()
+
+    def _spawn(self) -> None:
+        self._control, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "shardcheck.backend.serve", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
-                env=options.process_environment(),
+                env=self.options.process_environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
                 start_new_session=True,  # Ctrl-C is for the parent, which then stops us.
             )
-        self._server: Connection | None = None
-        self._calls = 0
-        self._closed = False
 
     def call(self, function: str, *args: Any, timeout: float | None = None, weight: int = 1) -> Any:
         """`weight` is the number of cases in the call, whose traces JAX's caches keep."""
-        if self._calls >= _CALLS_BEFORE_RECYCLING:
-            self._stop_server()
+        if self._calls >= CALLS_BEFORE_RECYCLING:
+            self.stop()
         if self._server is None:
-            self._start_server()
+            self.start(None)
         self._calls += weight
-        return self._exchange(function, args, timeout or self.options.timeout)
+        try:
+            return self._exchange(function, args, timeout or self.options.timeout)
+        except WorkerLostError as lost:
+            if lost.verdict == "timeout" and self.options.reset:
+                _reset_devices(self.options.reset)
+            raise
 
-    def _start_server(self) -> None:
-        if self._process.poll() is not None and self._calls and not self._closed:
+    def start(self, membership: Membership | None) -> None:
+        self.stop()
+        if self._closed:
+            raise WorkerClosedError
+        if self._process.returncode is not None:
             self._control.close()
-            self._log.close()
-            self.__init__(self.options)  # type: ignore[misc]
+            self._spawn()
         ours, theirs = socket.socketpair()
         with theirs, contextlib.suppress(OSError):
             socket.send_fds(self._control, [b"s"], [theirs.fileno(), self._log.fileno()])
         self._server, self._calls = Connection(ours.detach()), 0
         try:
-            self._exchange("start.start", (self.options,), _STARTUP_SECONDS)
+            self._exchange("start.start", (self.options, membership), STARTUP_SECONDS)
         except HarnessError:
-            self._stop_server()
+            self.stop()
             raise
+
+    def stop(self) -> None:
+        if self._server:
+            self._stop_server()
+
+    def interrupt(self) -> None:
+        """Makes a call in another thread fail, as if the server had died."""
+        with contextlib.suppress(OSError):
+            if server := self._server:
+                with socket.socket(fileno=os.dup(server.fileno())) as channel:
+                    channel.shutdown(socket.SHUT_RDWR)
 
     def _exchange(self, function: str, args: tuple[Any, ...], timeout: float) -> Any:
         assert self._server
@@ -150,6 +174,13 @@ class Worker:
     def __del__(self) -> None:
         self._control.close()
         self._log.close()
+
+
+def _reset_devices(command: tuple[str, ...]) -> None:
+    try:
+        subprocess.run(command, check=True, capture_output=True, timeout=_RESET_SECONDS)
+    except (OSError, subprocess.SubprocessError) as error:
+        raise ResetError(f"the profile's reset command failed: {error}") from None
 
 
 def _obituary(status: int, log: str) -> str:

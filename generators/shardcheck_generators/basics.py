@@ -31,8 +31,8 @@ def factorization(choose: Choices, number: int, parts: int) -> Ints:
 
 
 def prime_factors(number: int) -> list[int]:
-    smallest = divisors(number)[1:2]
-    return smallest + prime_factors(number // smallest[0]) if smallest else []
+    smallest = next((d for d in range(2, math.isqrt(number) + 1) if number % d == 0), number)
+    return [smallest, *prime_factors(number // smallest)] if number > 1 else []
 
 
 def mesh_shape(choose: Choices, target: Target, *, real_axes: int = 1) -> Ints:
@@ -41,6 +41,7 @@ def mesh_shape(choose: Choices, target: Target, *, real_axes: int = 1) -> Ints:
         rich = [shape for shape in target.mesh_shapes if sum(n > 1 for n in shape) >= real_axes]
         return choose.pick(rich or target.mesh_shapes)
     least = 2 if target.devices <= _LARGE_MESH else target.devices // 2
+    least = target.devices if target.all_devices else least
     counts = [n for n in range(least, target.devices + 1) if len(prime_factors(n)) >= real_axes]
     counts = counts or [target.devices]
     # Counts with many factors make more kinds of mesh.
@@ -59,7 +60,9 @@ def mesh(choose: Choices, target: Target, kinds: Sequence[AxisKind], *, real_axe
         return target.fixed_mesh
     shape = mesh_shape(choose, target, real_axes=real_axes)
     devices = device_order(choose, target, math.prod(shape))
-    axes = (Axis(name, size, choose.pick(kinds)) for name, size in zip(AXIS_NAMES, shape, strict=False))
+    axes = (
+        Axis(name, size, choose.pick(kinds)) for name, size in zip(AXIS_NAMES, shape, strict=False)
+    )
     return Mesh(tuple(axes), devices)
 
 

@@ -151,10 +151,14 @@ def expert_routing(b: Builder, plan: Plan, router: Node) -> Node:
     _, chosen = b.add_many(ops.TopK(b.choose.integer(1, 2)), logits, sharding=False)
     slots = TensorType("s32", (*chosen.shape, plan.sizes["hidden"]))
     chosen = b.add(ops.BroadcastInDim(slots.shape, (0, 1, 2)), chosen, sharding=False)
-    hot = b.add(ops.Compare("eq"), chosen, b.add(ops.Iota(slots, 3), sharding=False), sharding=False)
+    hot = b.add(
+        ops.Compare("eq"), chosen, b.add(ops.Iota(slots, 3), sharding=False), sharding=False
+    )
     gates = b.add(ops.Reduce(("add",), (2,)), b.add(ops.Convert(plan.dtype), hot), sharding=False)
     gates = replace(gates, scale=1, degree=0)
-    sent = contracted(b, gates, x, ((), ()), ((0, 1), (0, 1)), plan.pinned(b, *_TOKENS[:2], "hidden", "features"))
+    sent = contracted(
+        b, gates, x, ((), ()), ((0, 1), (0, 1)), plan.pinned(b, *_TOKENS[:2], "hidden", "features")
+    )
     experts = plan.given(b, "hidden", "features", "features", weight=True)
     return contracted(b, sent, experts, ((2, 3), (0, 1)), sharding=plan.pinned(b, *_TOKENS))
 

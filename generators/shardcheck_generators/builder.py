@@ -92,7 +92,11 @@ class Builder:
 
     @property
     def free_axes(self) -> list[str]:
-        return [axis.name for axis in self.mesh.axes if axis.kind != "manual" and axis.name not in self.hidden]
+        return [
+            axis.name
+            for axis in self.mesh.axes
+            if axis.kind != "manual" and axis.name not in self.hidden
+        ]
 
     @property
     def explicit(self) -> bool:
@@ -132,7 +136,9 @@ class Builder:
     ) -> Node:
         kind = type_.traits
         low, high = int(max(low, kind.lowest)), int(min(high, kind.highest))
-        return self.fresh(type_, Scattered(basics.seed(self.choose), min(low, high), high), sharding)
+        return self.fresh(
+            type_, Scattered(basics.seed(self.choose), min(low, high), high), sharding
+        )
 
     def constant(self, dtype: DType, value: float, shape: Ints = ()) -> Node:
         op = ops.Constant(TensorType(dtype, shape), Stored.of(np.array(value).astype(NUMPY[dtype])))

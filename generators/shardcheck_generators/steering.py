@@ -1,6 +1,5 @@
 """Packs of cases for a hunt, steered toward partitioned programs that it has not seen."""
 
-import math
 import random
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
@@ -25,8 +24,9 @@ _SCREENED = {
     if topic.name not in ("typed_results", "pbroadcast", "ragged_all_to_all")
 }
 _CORPUS_SIZE = 4000
-_MUTATING = 0.25
-_LARGEST_PACK = 10
+_MUTATING = 0.5
+_BATCH, _MUTANTS = 24, 5
+_TOLERATED_RISK = 2
 
 
 class Entry(Struct, frozen=True):
@@ -44,12 +44,13 @@ class Candidate(NamedTuple):
     entry: Entry
 
 
-def _family(mesh: Mesh) -> object:
-    return tuple(sorted(size for size in mesh.shape if size > 1))
+def _traits(case: Case) -> set[object]:
+    sizes = tuple(sorted(size for size in case.mesh.shape if size > 1))
+    return {sizes, *(step.op.name for step in case.program.walk())}
 
 
 class Explorer:
-    """Draws from a seeded generator of its own: a Hypothesis draw would double the cost of a case."""
+    """Makes its own choices, so that it can record and mutate them."""
 
     def __init__(self, target: Target, seed: int, corpus: Iterable[Entry] = ()) -> None:
         self.target, self.random = target, random.Random(seed)
@@ -60,10 +61,23 @@ class Explorer:
         self._drawn: Counter[object] = Counter()
         self._spoiled: Counter[object] = Counter()
 
-    def _size(self, mesh: Mesh) -> int:
+    def _risk(self, case: Case) -> float:
+        """How often cases like it have spoiled a pack."""
+        return max(
+            (self._spoiled[trait] + 0.1) / (self._drawn[trait] + 20) for trait in _traits(case)
+        )
+
+    def _packed(self, batch: list[Candidate]) -> list[list[Candidate]]:
         """A pack shares the fixed cost of a compilation, but one bad case spoils all of it."""
-        rate = (self._spoiled[_family(mesh)] + 1) / (self._drawn[_family(mesh)] + 50)
-        return max(2, min(_LARGEST_PACK, round(1 / math.sqrt(rate))))
+        packs: list[list[Candidate]] = []
+        for risk, candidate in sorted(
+            ((self._risk(c.case), c) for c in batch), key=lambda pair: pair[0]
+        ):
+            self._drawn.update(_traits(candidate.case))
+            if not packs or len(packs[-1]) ** 2 * risk > _TOLERATED_RISK:
+                packs.append([])
+            packs[-1].append(candidate)
+        return packs
 
     def _build(self, topic: str, target: Target, wide: bool, recorded: Sequence[int]) -> Candidate:
         made: list[int] = []
@@ -90,26 +104,26 @@ class Explorer:
         fits = self.target.devices // 8 <= max(entry.mesh.devices) < self.target.devices
         return entry if fits and entry.topic in _SCREENED else None
 
-    def pack(self) -> list[Candidate]:
-        """Cases with one mesh and one partitioner. Up to half are variations on a corpus entry."""
+    def packs(self) -> list[list[Candidate]]:
+        """Cases with one mesh and one partitioner, some of them variations on a corpus entry."""
         choose, parent = Choices(self.random.randrange), self._parent()
-        mesh = parent.mesh if parent else basics.mesh(choose, self.target, basics.axis_kinds(choose))
+        mesh = (
+            parent.mesh if parent else basics.mesh(choose, self.target, basics.axis_kinds(choose))
+        )
         wide = parent.wide if parent else choose.chance(0.3)
         dtypes = tuple(dtype for dtype in self.target.dtypes if wide or dtype not in WIDE_DTYPES)
         target = replace(self.target, dtypes=dtypes, partitioners=(), fixed_mesh=mesh)
-        size = self._size(mesh)
-        self._drawn[_family(mesh)] += size
-        pack = [
+        batch = [
             self._build(parent.topic, target, wide, self._mutant(parent.choices))
-            if parent and index % 2
-            else self._build(self.random.choices(self._topics, self._shares)[0].name, target, wide, ())
-            for index in range(size)
+            if parent and index < _MUTANTS
+            else self._build(topic.name, target, wide, ())
+            for index, topic in enumerate(self.random.choices(self._topics, self._shares, k=_BATCH))
         ]
         if self.target.partitioners and choose.chance(0.2):
             other = choose.pick(self.target.partitioners)
-            plain = [c for c in pack if not c.case.has_partial_sums]
-            return [c._replace(case=replace(c.case, partitioner=other)) for c in plain] or pack
-        return pack
+            plain = (c for c in batch if not c.case.has_partial_sums)
+            batch = [c._replace(case=replace(c.case, partitioner=other)) for c in plain]
+        return self._packed(batch)
 
     def reward(self, candidate: Candidate, witnesses: Sequence[Witness]) -> None:
         new = coverage.features(coverage.uses(candidate.case), witnesses) - self.seen
@@ -118,4 +132,4 @@ class Explorer:
             self.corpus.append(replace(candidate.entry, features=tuple(new)))
 
     def spoiled(self, candidate: Candidate) -> None:
-        self._spoiled[_family(candidate.case.mesh)] += 1
+        self._spoiled.update(_traits(candidate.case))

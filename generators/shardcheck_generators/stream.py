@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 
 from hypothesis import given, settings
+from hypothesis.strategies import SearchStrategy
 
 from shardcheck_generators import topics
-from shardcheck_generators.choices import Choices, strategy
+from shardcheck_generators.choices import strategy
 from shardcheck_generators.target import Target
 from shardcheck_generators.topics import Topic
 from shardcheck_oracles import coverage
@@ -18,9 +19,11 @@ from shardcheck_oracles.case import Case
 _ENTROPY_BYTES = 1 << 14
 _STEERED_CASES = 2000
 _CANDIDATES = 4
+_MOST_TRIES = 20
+_EVERY = slice(0, None, 1)
 
 
-def drawer(topic: Topic, target: Target) -> Callable[[str], Case]:
+def drawer(cases_: SearchStrategy[Case]) -> Callable[[str], Case]:
     """Maps a seed to a case.
 
     Hypothesis' own search spends most examples on small ones and on near copies, which is right
@@ -29,7 +32,7 @@ def drawer(topic: Topic, target: Target) -> Callable[[str], Case]:
     drawn: list[Case] = []
 
     @settings(database=None, deadline=None)
-    @given(strategy(partial(_build, topic, target)))
+    @given(cases_)
     def keep(case: Case) -> None:
         drawn.append(case)
 
@@ -40,10 +43,6 @@ def drawer(topic: Topic, target: Target) -> Callable[[str], Case]:
         return drawn.pop()
 
     return draw
-
-
-def _build(topic: Topic, target: Target, choose: Choices) -> Case:
-    return topic.build(choose, target)
 
 
 def schedule(chosen: list[Topic]) -> Iterator[Topic]:
@@ -62,29 +61,40 @@ def schedule(chosen: list[Topic]) -> Iterator[Topic]:
 
 def plain_cases(chosen: list[Topic], target: Target, seed: int) -> Iterator[Callable[[int], Case]]:
     """For each position in the stream, a function that draws its first, second or later try."""
-    drawers = cache(partial(drawer, target=target))
+    drawers = cache(lambda topic: drawer(strategy(lambda choose: topic.build(choose, target))))
     for position, topic in enumerate(schedule(chosen)):
-        yield partial(lambda t, p, attempt: drawers(t)(f"{seed} {t.name} {p} {attempt}"), topic, position)
+        yield partial(
+            lambda t, p, attempt: drawers(t)(f"{seed} {t.name} {p} {attempt}"), topic, position
+        )
 
 
-def _novelty(case: Case, seen: set[coverage.Feature]) -> tuple[float, set[coverage.Feature]]:
+def novelty(case: Case, new: set[coverage.Feature]) -> float:
     """New features for each unit of compile time, which follows the number of steps."""
-    new = coverage.features(coverage.uses(case), ()) - seen
-    return len(new) / (4 + sum(1 for _ in case.program.walk())), new
+    return len(new) / (4 + sum(1 for _ in case.program.walk()))
 
 
-def cases(chosen: list[Topic], target: Target, seed: int, part: slice = slice(0, None, 1)) -> Iterator[Case]:
-    """`part` picks cases by position.
+def cases(
+    chosen: list[Topic],
+    target: Target,
+    seed: int,
+    part: slice = _EVERY,
+    allowed: Callable[[Case], bool] = bool,
+) -> Iterator[Case]:
+    """`part` picks cases by position. A case that is not `allowed` is drawn again, a few times.
 
     Device time is scarce, so early in a stream each case is the one of several that adds most.
     """
     seen: set[coverage.Feature] = set()
     for position, draw in enumerate(itertools.islice(plain_cases(chosen, target, seed), part.stop)):
-        wanted = position % part.step == part.start
-        if position < _STEERED_CASES:
-            scored = ((_novelty(case, seen), case) for case in map(draw, range(_CANDIDATES)))
-            (_, new), case = max(scored, key=lambda pair: pair[0][0])
+        wanted, steered = position % part.step == part.start, position < _STEERED_CASES
+        if not (wanted or steered):
+            continue
+        tries = filter(allowed, map(draw, range(_MOST_TRIES)))
+        candidates = list(itertools.islice(tries, _CANDIDATES if steered else 1)) or [draw(0)]
+        case = candidates[0]
+        if steered:
+            offers = ((c, coverage.features(coverage.uses(c), ()) - seen) for c in candidates)
+            case, new = max(offers, key=lambda offer: novelty(*offer))
             seen |= new
-            yield from [case] * wanted
-        elif wanted:
-            yield draw(0)
+        if wanted:
+            yield case

@@ -1,12 +1,9 @@
 """What the backend under test can be asked to do."""
 
-from typing import get_args
-
 from msgspec import Struct
 
 from shardcheck_oracles.case import Partitioner
 from shardcheck_oracles.mesh import Mesh
-from shardcheck_oracles.ops.shape import Via
 from shardcheck_oracles.tensor import DTYPES, DType, Ints
 
 
@@ -15,7 +12,8 @@ class Target(Struct, frozen=True):
     dtypes: tuple[DType, ...] = DTYPES
     partitioners: tuple[Partitioner, ...] = ()
     """Those to try now and then, besides the run's own."""
-    shardy_ops: tuple[str, ...] = get_args(Via)
+    all_devices: bool = False
+    """Whether each mesh must have every device, as on several processes."""
     mesh_shapes: tuple[Ints, ...] = ()
     """The only shapes that meshes may have; empty for any."""
     fixed_mesh: Mesh | None = None

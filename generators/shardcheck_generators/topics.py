@@ -17,7 +17,7 @@ from shardcheck_generators.suites import (
 )
 from shardcheck_generators.target import Target
 from shardcheck_oracles.case import Case, Suite
-from shardcheck_oracles.laws import LAWS
+from shardcheck_oracles.laws import HEADLINE, LAWS
 
 Build = Callable[[Choices, Target], Case]
 
@@ -47,7 +47,13 @@ _PROGRAMS = {
     "linalg": (linalg.RECIPES, 1.5),
     "regions": (regions.RECIPES, 1.5),
 }
-_DERIVATIVES = {"grad": 4, "grad_of_collectives": 2, "jvp": 0.7, "jvp_of_collectives": 0.5, "remat": 0.7}
+_DERIVATIVES = {
+    "grad": 4,
+    "grad_of_collectives": 2,
+    "jvp": 0.7,
+    "jvp_of_collectives": 0.5,
+    "remat": 0.7,
+}
 
 TOPICS: tuple[Topic, ...] = (
     Topic("placement", "put", placement.put),
@@ -57,7 +63,12 @@ TOPICS: tuple[Topic, ...] = (
     Topic("placement", "donate", placement.donate),
     Topic("placement", "unreduced", placement.unreduced, 1.5),
     *(
-        Topic("identities", f"{law.name}-{route}", partial(identities.identity, law, route))
+        Topic(
+            "identities",
+            f"{law.name}-{route}",
+            partial(identities.identity, law, route),
+            5 if law.name == HEADLINE else 1,
+        )
         for law in LAWS.values()
         for route in law.routes
     ),
@@ -82,7 +93,9 @@ TOPICS: tuple[Topic, ...] = (
     ),
     Topic("transforms", "grad_of_blocks", transforms.block_gradient, 1.5),
     Topic("transforms", "vmap", partial(transforms.vmap, "vmap"), 2),
-    Topic("transforms", "vmap_of_collectives", partial(transforms.vmap, "vmap_of_collectives"), 1.5),
+    Topic(
+        "transforms", "vmap_of_collectives", partial(transforms.vmap, "vmap_of_collectives"), 1.5
+    ),
     Topic("propagation", "annotations", propagation.annotations, 5),
     Topic("propagation", "open_dimensions", propagation.open_dimensions),
     Topic("propagation", "priorities", propagation.priorities),

@@ -44,7 +44,7 @@ def identity(kind: Combiner, like: Array) -> Any:
     """The element that `kind` ignores, in the type that `like` is computed in."""
     traits, dtype = traits_of(like), widen(like[(None, ...)][:0]).dtype
     if kind == "and":
-        return ~np.zeros((), dtype)
+        return np.invert(np.zeros((), dtype))
     if kind == "maximum":
         return np.array(-np.inf if traits.rounds else traits.lowest, dtype)
     if kind == "minimum":
@@ -57,7 +57,7 @@ def all_exact(values: Sequence[Value]) -> bool:
 
 
 def undefined_where(mask: Any) -> Array:
-    return np.where(mask, np.inf, 0.0)
+    return np.asarray(np.where(mask, np.inf, 0.0))
 
 
 def total(*slacks: Slack) -> Slack:

@@ -8,6 +8,7 @@ from shardcheck_oracles.case import Case
 from shardcheck_oracles.infer import Types, case_types
 from shardcheck_oracles.mesh import Mesh, Sharding
 from shardcheck_oracles.ops.elementwise import BinaryKind, UnaryKind
+from shardcheck_oracles.ops.shape import Via
 from shardcheck_oracles.outcome import Witness
 from shardcheck_oracles.program import Program
 from shardcheck_oracles.tensor import Ints
@@ -19,6 +20,11 @@ Mode = Literal["auto", "explicit", "mixed", "manual", "partly manual", "nested m
 MODES: tuple[Mode, ...] = get_args(Mode)
 
 
+COLLECTIVES = (
+    "all_gather", "all_reduce", "all_to_all", "collective_permute", "reduce_scatter",
+    "collective_broadcast", "ragged_all_to_all",
+)  # fmt: skip
+MOVES: tuple[str, ...] = get_args(Via)
 Feature = tuple[str | int, ...]
 
 
@@ -36,7 +42,7 @@ def all_op_names() -> list[str]:
     names = {*get_args(UnaryKind), *get_args(BinaryKind), "case", "partition_id"}
     renamed = {"unary", "binary", "switch", "axis_index", "arg_reduce", "cumulative", "scan"}
     tags = {str(op.__struct_config__.tag) for op in get_args(ops.AnyOp)}
-    return sorted(names | tags - renamed - {"fold", "sort_by", "constant"})
+    return sorted(names | tags - renamed - {"fold", "sort_by", "constant", "opaque"})
 
 
 def split_of(shape: Ints, sharding: Sharding | None, mesh: Mesh) -> Split:

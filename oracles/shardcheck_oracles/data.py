@@ -36,7 +36,7 @@ class Scattered(Struct, frozen=True, tag="scattered", omit_defaults=True):
             offsets = np.argsort(_hashes(seed, span))[:count]
         else:
             offsets = _hashes(seed, count) % np.uint64(span)
-        return offsets.astype(np.int64) + self.low
+        return np.asarray(offsets.astype(np.int64) + self.low)
 
     def array(self, type_: TensorType) -> Array:
         traits = type_.traits

@@ -13,9 +13,10 @@ from shardcheck_oracles.case import Case, Input
 from shardcheck_oracles.mesh import Mesh, Sharding
 from shardcheck_oracles.ops.base import others, several
 from shardcheck_oracles.program import Program, Step
-from shardcheck_oracles.tensor import Array, require, widen
+from shardcheck_oracles.tensor import Array, cut, require, widen
 
-MAX_ITERATIONS = 100_000
+MAX_ITERATIONS = 1000
+"""For a case's own loops. XLA turns some ops into longer ones."""
 
 Lanes = Sequence[Value]
 """A value on each device of the manual axes, or just once if all of them hold the same."""
@@ -158,8 +159,10 @@ class Lockstep:
                 choices = [i if 0 <= i < len(regions) else -1 for i in _decided(operands[0])]
                 taken = sorted(set(choices))
                 options = [self.run(regions[choice], operands[1:]) for choice in taken]
-                return options[0] if len(taken) == 1 else _chosen(
-                    [taken.index(choice) for choice in choices], options
+                return (
+                    options[0]
+                    if len(taken) == 1
+                    else _chosen([taken.index(choice) for choice in choices], options)
                 )
             case ops.Remat():
                 return self.run(body, operands)
@@ -185,13 +188,14 @@ class Lockstep:
         self, op: ops.While, condition: Program, body: Program, operands: Sequence[Lanes]
     ) -> Sequence[Lanes]:
         carries, rest = list(operands[: op.carries]), list(operands[op.carries :])
-        for _ in range(MAX_ITERATIONS):
+        limit = MAX_ITERATIONS * (1 if self.bounded else 20)
+        for _ in range(limit):
             going = _decided(self.run(condition, carries + rest)[0])
             if not any(going):
                 break
             after = self.run(body, carries + rest)
             carries = after if all(going) else _chosen(going, [carries, after])
-        require(not any(going), f"a loop runs more than {MAX_ITERATIONS} times")
+        require(not any(going), f"a loop runs more than {limit} times")
         return carries
 
     def _shard_map(self, op: ops.ShardMap, body: Program, operands: Sequence[Lanes]) -> list[Lanes]:
@@ -202,7 +206,7 @@ class Lockstep:
             windows = layout.windows(lanes[0].array.shape, spec, local)
             params.append(
                 [
-                    lanes[outer % len(lanes)].map(partial(layout.cut, window=window))
+                    lanes[outer % len(lanes)].map(partial(cut, window=window))
                     for outer in range(self.grid.size)
                     for window in windows
                 ]
@@ -249,7 +253,10 @@ class Lockstep:
         flat = (math.prod(shape[d] for d in op.dims), *(shape[d] for d in kept))
         rows = [
             np.concatenate(
-                [np.full((1, *flat[1:]), start.array), x.array.transpose(op.dims + kept).reshape(flat)]
+                [
+                    np.full((1, *flat[1:]), start.array),
+                    x.array.transpose(op.dims + kept).reshape(flat),
+                ]
             )
             for x, start in zip(operands[:count], operands[count:], strict=True)
         ]

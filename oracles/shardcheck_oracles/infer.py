@@ -1,6 +1,8 @@
 """Type checking: gives every value of a case its type, or says which rule the case breaks."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import assert_never
 
 from shardcheck_oracles import layout, ops
@@ -15,10 +17,11 @@ MAX_RANK = 16
 MAX_NESTING = 32
 MAX_REPEATS = 1000
 
-Types = dict[int, TensorType]
+Types = Mapping[int, TensorType]
 Results = tuple[TensorType, ...]
 
 
+@lru_cache(maxsize=64)
 def case_types(case: Case) -> Types:
     """The types of the first side's values. Both sides of a law are checked."""
     if case.law:
@@ -36,9 +39,9 @@ def case_types(case: Case) -> Types:
     return types
 
 
-def program_types(case: Case) -> Types:
-    """Checks the steps alone."""
-    checker = _Checker()
+def program_types(case: Case, *, limited: bool = True) -> Types:
+    """Checks the steps alone. A program that is not to be run may have tensors of any size."""
+    checker = _Checker(limited)
     checker.program(case.program, tuple(given.type for given in case.inputs), case.mesh)
     return checker.types
 
@@ -76,14 +79,15 @@ def _stacked(type_: TensorType, dim: int, size: int) -> TensorType:
 
 
 class _Checker:
-    def __init__(self) -> None:
-        self.types: Types = {}
+    def __init__(self, limited: bool = True) -> None:
+        self.largest = MAX_TENSOR_BYTES if limited else math.inf
+        self.types: dict[int, TensorType] = {}
         self.depth = 0
 
     def program(self, program: Program, params: Results, mesh: Mesh) -> Results:
         self.depth += 1
         require(self.depth <= MAX_NESTING, f"regions nest deeper than {MAX_NESTING}")
-        scope: Types = {}
+        scope: dict[int, TensorType] = {}
 
         def define(values: Sequence[int], types: Results) -> None:
             require(len(values) == len(types), f"{len(types)} values are given {len(values)} names")
@@ -91,7 +95,7 @@ class _Checker:
                 require(value >= 0 and value not in self.types, f"%{value} is defined twice")
                 require(min(type_.shape, default=0) >= 0, f"{type_} has a negative size")
                 require(type_.rank <= MAX_RANK, f"a rank of {type_.rank} is over {MAX_RANK}")
-                require(type_.nbytes <= MAX_TENSOR_BYTES, f"{type_} is over the limit of 4 GiB")
+                require(type_.nbytes <= self.largest, f"{type_} is over the limit of 4 GiB")
                 scope[value] = self.types[value] = type_
 
         def used(values: Sequence[int]) -> Results:
@@ -172,7 +176,9 @@ class _Checker:
                 rows_ = tuple(x if dim is None else _without(x, dim) for x, dim in pairs)
                 (batch,) = {x.shape[dim] for x, dim in pairs if dim is not None}
                 require(batch > 0 and mesh.extent(op.spmd_axes), "there must be a row")
-                return tuple(_stacked(x, op.out_dim, batch) for x in self.program(body, rows_, mesh))
+                return tuple(
+                    _stacked(x, op.out_dim, batch) for x in self.program(body, rows_, mesh)
+                )
             case ops.Jvp() | ops.Grad():
                 seed, *arguments = operands
                 require_dims([op.wrt], len(arguments))

@@ -12,7 +12,7 @@ from shardcheck_oracles.case import Case
 from shardcheck_oracles.evaluate import expected_outputs
 from shardcheck_oracles.mesh import Sharding
 from shardcheck_oracles.outcome import Buffers, Mismatch, Observation, Outcome, Witness
-from shardcheck_oracles.tensor import Array, Ints, TensorType, require, widen
+from shardcheck_oracles.tensor import Array, Ints, TensorType, cut, require, widen
 
 _PLACES_KEPT = 256
 COLLAPSED = "both sides compiled to the same communication"
@@ -42,7 +42,7 @@ def claims(case: Case, output: int, wanted: Value) -> list[tuple[Ints, Value]]:
     return [
         (
             tuple(mesh.devices[position] for position in group),
-            wanted.map(partial(layout.cut, window=windows[group[0]])),
+            wanted.map(partial(cut, window=windows[group[0]])),
         )
         for group in layout.groups(mesh, sharding.unreduced)
     ]
@@ -81,14 +81,18 @@ def _judge_output(case: Case, output: int, wanted: Value, buffers: Buffers) -> O
         return None
     which = f"output {output}, " if len(case.outputs) > 1 else ""
     detail = f"{which}{detail}; {len(wrong)} of {mesh.size} devices differ"
-    return Outcome("mismatch", detail, mismatch=Mismatch(output, wanted.array.shape, sharding, wrong))
+    return Outcome(
+        "mismatch", detail, mismatch=Mismatch(output, wanted.array.shape, sharding, wrong)
+    )
 
 
 def _describe(
     case: Case, sharding: Sharding, devices: Ints, found: Sequence[Array], wanted: Value, place: int
 ) -> str:
     mesh = sharding.mesh or case.mesh
-    where = f"device {devices[0]} ({layout.describe_position(mesh, mesh.devices.index(devices[0]))})"
+    where = (
+        f"device {devices[0]} ({layout.describe_position(mesh, mesh.devices.index(devices[0]))})"
+    )
     if len(devices) > 1:
         where = f"the sum over devices {list(devices)}"
     index = [int(i) for i in np.unravel_index(place, wanted.array.shape)]

@@ -35,6 +35,8 @@ class Setting(NamedTuple):
     e: int
     other_devices: Ints
     detour: Sharding
+    show: bool
+    """Whether intermediates are outputs too. That can change what is compiled."""
     seed: int
     low: int
     high: int
@@ -141,11 +143,13 @@ class Tensor(NamedTuple):
         """Contracts this last dimension with that first; their axes become unreduced."""
         (*rows, contracted), (_, *columns) = self.sharding.dims, other.sharding.dims
         op = ops.DotGeneral(self.side.setting.type.dtype, "highest", (len(rows),), (0,))
-        return self.side.step(op, self._unreducing(Sharding((*rows, *columns)), contracted), self, other)
+        return self.side.step(
+            op, self._unreducing(Sharding((*rows, *columns)), contracted), self, other
+        )
 
     def shown(self) -> "Tensor":
         """Makes an intermediate an output, so that its buffers are judged too."""
-        self.side.shown.append(self)
+        self.side.shown += [self] * self.side.setting.show
         return self
 
 
@@ -165,10 +169,15 @@ class LawDefinition(NamedTuple):
 
 
 LAWS: dict[str, LawDefinition] = {}
+HEADLINE = "gather_is_reduce_of_unreduced"
 
 
 def _law(
-    *, parts: int = 1, factors: int = 0, routes: tuple[Route, ...] = ROUTES, witness: str | None = None
+    *,
+    parts: int = 1,
+    factors: int = 0,
+    routes: tuple[Route, ...] = ROUTES,
+    witness: str | None = None,
 ) -> Callable[[Statement], Statement]:
     def register(state: Statement) -> Statement:
         name, summary = state.__name__, (state.__doc__ or "").strip()

@@ -53,10 +53,5 @@ def windows(shape: Ints, sharding: Sharding, mesh: Mesh) -> list[Window]:
     return list(zip(*per_dim, strict=True)) if per_dim else [()] * mesh.size
 
 
-def cut(array: Array, window: Window) -> Array:
-    # The ellipsis keeps a rank-0 array from turning into a scalar.
-    return array[(*window, ...)]
-
-
 def describe_position(mesh: Mesh, position: int) -> str:
     return ", ".join(f"{name}={indices(mesh, (name,))[position]}" for name in mesh.names)

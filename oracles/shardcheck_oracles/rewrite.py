@@ -6,8 +6,10 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from shardcheck_oracles import ops
-from shardcheck_oracles.case import Case
-from shardcheck_oracles.mesh import Sharding
+from shardcheck_oracles.case import Case, Input
+from shardcheck_oracles.data import Stored
+from shardcheck_oracles.evaluate import input_value
+from shardcheck_oracles.mesh import Axis, Mesh, Sharding
 from shardcheck_oracles.program import Program, Step
 
 T = TypeVar("T")
@@ -40,7 +42,9 @@ def map_shardings(case: Case, change: Callable[[Sharding], Sharding]) -> Case:
         return replace(step, op=op, shardings=tuple(s and change(s) for s in step.shardings))
 
     inputs = tuple(replace(given, sharding=change(given.sharding)) for given in case.inputs)
-    return replace(map_steps(case, changed), inputs=inputs, outputs=tuple(map(change, case.outputs)))
+    return replace(
+        map_steps(case, changed), inputs=inputs, outputs=tuple(map(change, case.outputs))
+    )
 
 
 def variants(program: Program, vary: Callable[[Program], Iterator[Program]]) -> Iterator[Program]:
@@ -64,7 +68,9 @@ def _without_dead_results(step: Step, live: set[int]) -> Step:
     kept = [index for index, result in enumerate(step.results) if result in live]
     return replace(
         step,
-        op=replace(op, out_specs=picked(op.out_specs, kept)) if isinstance(op, ops.ShardMap) else op,
+        op=replace(op, out_specs=picked(op.out_specs, kept))
+        if isinstance(op, ops.ShardMap)
+        else op,
         results=picked(step.results, kept),
         shardings=picked(step.shardings, kept),
         regions=tuple(replace(r, returns=picked(r.returns, kept)) for r in step.regions),
@@ -98,12 +104,14 @@ def _without_dead_params(step: Step) -> Step:
     )
 
 
-def _pruned(program: Program) -> Program:
+def without_dead_steps(program: Program) -> Program:
     live, steps = set(program.returns), []
     for step in reversed(program.steps):
         if live & set(step.results):
             step = _without_dead_results(step, live)
-            step = _without_dead_params(replace(step, regions=tuple(map(_pruned, step.regions))))
+            step = _without_dead_params(
+                replace(step, regions=tuple(map(without_dead_steps, step.regions)))
+            )
             live.update(step.operands)
             steps.append(step)
     return replace(program, steps=tuple(reversed(steps)))
@@ -111,7 +119,7 @@ def _pruned(program: Program) -> Program:
 
 def pruned(case: Case) -> Case:
     """Drops the steps and inputs that no output depends on."""
-    program = _pruned(case.program)
+    program = without_dead_steps(case.program)
     kept = [index for index, param in enumerate(program.params) if param in _used(program)]
     program = replace(program, params=picked(program.params, kept))
     return replace(case, inputs=picked(case.inputs, kept), program=program)
@@ -132,3 +140,35 @@ def renumbered(case: Case) -> Case:
         return Program(new(program.params), tuple(map(step_, program.steps)), new(program.returns))
 
     return replace(case, program=program_(case.program))
+
+
+def on_one_device(case: Case) -> Case | None:
+    """The same program without shardings. A `shard_map` has no such form."""
+    if any(isinstance(step.op, ops.ShardMap) for step in case.program.walk()):
+        return None
+
+    def bare(step: Step) -> Step:
+        op = replace(step.op, spmd_axes=()) if isinstance(step.op, ops.Vmap) else step.op
+        return replace(step, op=op, shardings=())
+
+    def whole(given: Input) -> Input:
+        summed = given.sharding.unreduced and Stored.of(input_value(given, case.mesh).array)
+        return Input(given.type, summed or given.data, Sharding.replicated(given.type.rank))
+
+    return replace(
+        map_steps(case, bare),
+        mesh=Mesh.over([Axis("x", 1)]),
+        inputs=tuple(map(whole, case.inputs)),
+        outputs=tuple(Sharding.replicated(len(output.dims)) for output in case.outputs),
+        execution="jit",
+        law=None,
+    )
+
+
+def annotated_values(case: Case) -> Iterator[tuple[int, Sharding]]:
+    yield from zip(case.program.params, (given.sharding for given in case.inputs), strict=True)
+    yield from zip(case.program.returns, case.outputs, strict=True)
+    for step in case.program.walk():
+        yield from ((v, s) for v, s in zip(step.results, step.shardings, strict=False) if s)
+        if isinstance(step.op, ops.ShardMap):
+            yield from zip(step.operands, step.op.in_specs, strict=True)

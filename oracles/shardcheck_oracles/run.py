@@ -4,12 +4,22 @@ from typing import Literal
 
 from msgspec import Struct
 
-from shardcheck_oracles.case import Case, Partitioner
+from shardcheck_oracles.case import Case, Partitioner, Suite
 from shardcheck_oracles.coverage import Use
 from shardcheck_oracles.outcome import Outcome, Verdict
 from shardcheck_oracles.tensor import DType
 
 FORMAT = 1
+NOT_CLAIMED = "not claimed"
+
+Level = Literal["placement", "collectives", "programs", "transforms"]
+LEVELS: dict[Level, tuple[Suite, ...]] = {
+    "placement": ("placement",),
+    "collectives": ("collectives", "identities"),
+    "programs": ("programs", "propagation"),
+    "transforms": ("transforms",),
+}
+"""The steps that a young backend climbs, in order."""
 
 
 class Environment(Struct, frozen=True, omit_defaults=True):
@@ -103,6 +113,19 @@ class Finding(Struct, frozen=True):
         return not (self.known or self.waiver)
 
 
+class Waiver(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """A vendor's admission of a fault. It covers findings that shrink to all of `ops`."""
+
+    id: str
+    ops: tuple[str, ...]
+    verdict: Literal["mismatch", "error", "crash", "timeout"]
+    reason: str
+    bug: str
+    dtypes: tuple[DType, ...] = ()
+    message: str = ""
+    """Text that the finding's message must contain."""
+
+
 class FindingEntry(Struct, frozen=True):
     """A finding, as `summary.json` lists it. Paths are relative to the run's folder."""
 
@@ -132,3 +155,6 @@ class Summary(Struct, kw_only=True):
     drifted: int = 0
     """Cases that failed in simulation, and passed on the built-in CPU backend that it imitates."""
     findings: list[FindingEntry] = []
+    waivers: tuple[Waiver, ...] = ()
+    notes: list[str] = []
+    """What was scaled, emulated, inferred or left out of a checked file."""

@@ -1,6 +1,7 @@
 """Element types and tensor types."""
 
 import math
+from collections.abc import Iterable
 from functools import cache
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -101,13 +102,13 @@ def traits_of(array: Array) -> Traits:
     return traits(NAMES[array.dtype])
 
 
-_WORKING = {
-    dtype: np.dtype(
-        {"float": "float64", "complex": "complex128"}.get(traits(name).kind)
-        or {"s4": "int8", "u4": "uint8"}.get(name, dtype)
-    )
-    for name, dtype in NUMPY.items()
-}
+def _working_type(dtype: DType) -> DType:
+    by_kind: dict[Kind, DType] = {"float": "f64", "complex": "c128"}
+    by_name: dict[DType, DType] = {"s4": "s8", "u4": "u8"}
+    return by_kind.get(traits(dtype).kind) or by_name.get(dtype, dtype)
+
+
+_WORKING = {NUMPY[dtype]: NUMPY[_working_type(dtype)] for dtype in DTYPES}
 
 
 def widen(array: Array) -> Array:
@@ -117,6 +118,13 @@ def widen(array: Array) -> Array:
 
 def narrow(array: Any, dtype: np.dtype[Any]) -> Array:
     return np.asarray(array).astype(dtype, copy=False)
+
+
+def cut(array: Array, window: Iterable[slice | int]) -> Array:
+    # The ellipsis keeps a rank-0 result from turning into a scalar.
+    index: Any = (*window, ...)
+    part: Array = array[index]
+    return part
 
 
 class TensorType(Struct, frozen=True):

@@ -6,7 +6,12 @@ from shardcheck_oracles.run import Environment, Finding
 from shardcheck_reports.finding import backend, evidence, title
 from shardcheck_reports.listing import case_lines
 
-_SYMPTOMS = {"mismatch": "Wrong result", "error": "Internal error", "crash": "Crash", "timeout": "Hang"}
+_SYMPTOMS = {
+    "mismatch": "Wrong result",
+    "error": "Internal error",
+    "crash": "Crash",
+    "timeout": "Hang",
+}
 
 
 def fenced(text: str, language: str = "") -> str:

@@ -19,7 +19,9 @@ _ALIGNED_UP_TO = 60
 
 def values_text(array: Array) -> str:
     flat = widen(array.reshape(-1)[:_VALUES_SHOWN])
-    shown = [f"{x:g}" if np.iscomplexobj(x) or isinstance(x, float) else str(x) for x in flat.tolist()]
+    shown = [
+        f"{x:g}" if np.iscomplexobj(x) or isinstance(x, float) else str(x) for x in flat.tolist()
+    ]
     return "[" + " ".join(shown + ["..."] * (array.size > _VALUES_SHOWN)) + "]"
 
 
@@ -55,7 +57,11 @@ def _shardings(shardings: tuple[Sharding | None, ...]) -> str:
 
 def _rows(program: Program, types: Types, indent: str) -> Iterator[Row]:
     for step in program.steps:
-        parts = (f"{_listed(step.results)} = {step.op.name}", _listed(step.operands), _parameters(step.op))
+        parts = (
+            f"{_listed(step.results)} = {step.op.name}",
+            _listed(step.operands),
+            _parameters(step.op),
+        )
         yield indent + " ".join(filter(None, parts)), _shardings(step.shardings), step.source
         for region in step.regions:
             params = ", ".join(f"%{value}: {types[value]}" for value in region.params)
@@ -66,13 +72,22 @@ def _rows(program: Program, types: Types, indent: str) -> Iterator[Row]:
 
 def _side_lines(case: Case) -> list[str]:
     rows = [
-        (f"%{value} = input {given.type}", f"{given.sharding}{', donated' * given.donated}", values_text(given.content(case.mesh)))
+        (
+            f"%{value} = input {given.type}",
+            f"{given.sharding}{', donated' * given.donated}",
+            values_text(given.content(case.mesh)),
+        )
         for value, given in zip(case.program.params, case.inputs, strict=True)
     ]
     rows += _rows(case.program, case_types(case), "")
     rows.append((f"return {_listed(case.program.returns)}", _shardings(case.outputs), ""))
-    widths = [max((len(r[i]) for r in rows if len(r[i]) <= _ALIGNED_UP_TO), default=0) for i in (0, 1)]
-    lines = [f"{code:{widths[0]}}   {sharding:{widths[1]}}   {rest}".rstrip() for code, sharding, rest in rows]
+    widths = [
+        max((len(r[i]) for r in rows if len(r[i]) <= _ALIGNED_UP_TO), default=0) for i in (0, 1)
+    ]
+    lines = [
+        f"{code:{widths[0]}}   {sharding:{widths[1]}}   {rest}".rstrip()
+        for code, sharding, rest in rows
+    ]
     how = [] if case.execution == "jit" else [f"run as  {case.execution.replace('_', ' ')}"]
     return [f"mesh    {case.mesh}", *how, *lines]
 

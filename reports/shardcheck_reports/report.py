@@ -6,7 +6,7 @@ from pathlib import Path
 
 from shardcheck_oracles.coverage import Use
 from shardcheck_oracles.outcome import Verdict, gist
-from shardcheck_oracles.run import Finding, Result, Summary
+from shardcheck_oracles.run import NOT_CLAIMED, Finding, Result, Summary
 
 Counts = Counter[Verdict]
 
@@ -35,12 +35,15 @@ class Report:
         self.notes: dict[str, None] = {}
         self.failures: dict[str, Result] = {}
         self.harness_failures: list[str] = []
+        self.topics: dict[tuple[str, str], Counts] = defaultdict(Counter)
+        self.unclaimed: Counter[str] = Counter()
         self.sharded_verdicts = 0
 
     def add(self, result: Result) -> None:
         outcome, verdict = result.outcome, result.verdict
         self.counts[verdict] += 1
         self.suites[result.suite][verdict] += 1
+        self.topics[result.suite, result.topic][verdict] += 1
         for use in result.uses:
             self.uses[use][verdict] += 1
         for op in {use.op for use in result.uses}:
@@ -51,6 +54,9 @@ class Report:
             self.partitioners.update({w.partitioner for w in outcome.witnesses if w.partitioner})
         elif outcome.harness_failed:
             self.harness_failures.append(f"case {result.id}: {outcome.detail}")
+        elif outcome.detail.startswith(NOT_CLAIMED):
+            self.unclaimed[result.suite] += 1
+            self.reasons[verdict, outcome.detail] += 1
         else:
             self.reasons[verdict, gist(outcome.detail)] += 1
         if outcome.failed:
@@ -69,23 +75,35 @@ class Report:
         for name, result in self.failures.items():
             if name not in covered:
                 ops = tuple(result.case.program.op_names())
-                yield Finding(result.verdict, None, ops, result.case, result.outcome, (name,), shrunk=False)
+                yield Finding(
+                    result.verdict, None, ops, result.case, result.outcome, (name,), shrunk=False
+                )
+
+    def all_findings(self) -> list[Finding]:
+        return [*self.findings, *self.unexplained()]
+
+    def suite_of(self, finding: Finding, case_id: str) -> str:
+        return self.failures[case_id].suite if case_id in self.failures else finding.case.suite
 
     def conclusion(self) -> tuple[int, str]:
         """The exit status, and the reason for it."""
-        findings = [*self.findings, *self.unexplained()]
+        findings = self.all_findings()
         new = sum(finding.is_new for finding in findings)
         if new:
             return 1, f"{plural(new, 'new finding')}"
         if findings and self.summary.strict:
-            return 1, f"{plural(len(findings), 'known finding')}, and --strict"
+            return 1, f"{plural(len(findings), 'known or waived finding')}, and --strict"
         if self.harness_failures:
             return 3, f"the harness failed on {plural(len(self.harness_failures), 'case')}"
         if self.summary.environment.devices == 1:
             return 3, "nothing proved: on one device, no communication was tested"
-        if not self.sharded_verdicts and not (self.summary.command == "hunt" and self.summary.screened):
+        if not self.sharded_verdicts and not (
+            self.summary.command == "hunt" and self.summary.screened
+        ):
             return 3, "nothing proved: no sharded case got a verdict"
-        return 0, "nothing new failed" + (f"; {plural(len(findings), 'known finding')}" if findings else "")
+        return 0, "nothing new failed" + (
+            f"; {plural(len(findings), 'known or waived finding')}" if findings else ""
+        )
 
     @property
     def status(self) -> int:

@@ -1,13 +1,15 @@
 """The tables of a report, as rows that any format can show."""
 
 from collections import Counter
+from collections.abc import Collection
 from typing import NamedTuple
 
 from shardcheck_oracles import coverage
 from shardcheck_oracles.laws import LAWS, ROUTES
 from shardcheck_oracles.outcome import FAILURES, VERDICTS
+from shardcheck_oracles.run import LEVELS, NOT_CLAIMED
 from shardcheck_oracles.tensor import DTYPES
-from shardcheck_reports.report import Counts, LawRecord, Report
+from shardcheck_reports.report import Counts, LawRecord, Report, plural
 
 _REASONS_SHOWN = 6
 
@@ -40,7 +42,9 @@ def laws(report: Report) -> Table:
     for name in LAWS:
         records = [report.laws.get((name, route)) for route in ROUTES]
         if any(records):
-            shown = next((witnessed(record) for record in records if record and record.witnesses), "")
+            shown = next(
+                (witnessed(record) for record in records if record and record.witnesses), ""
+            )
             rows.append([name, *map(cell, records), shown])
     return Table(["law (passed/run)", *ROUTES, "compiled to"], rows)
 
@@ -48,22 +52,64 @@ def laws(report: Report) -> Table:
 def covered(report: Report) -> Table:
     """Only cases that got a verdict count."""
     uses = [use for use, counts in report.uses.items() if judged(counts)]
-    moves = ("all_gather", "all_reduce", "all_to_all", "collective_permute", "reduce_scatter")
-    dimensions = {
+    dimensions: dict[str, tuple[Collection[str], Collection[str]]] = {
         "ops": ({use.op for use in uses}, coverage.all_op_names()),
         "splits": ({use.split for use in uses}, coverage.SPLITS),
         "dtypes": ({use.dtype for use in uses}, DTYPES),
         "modes": ({use.mode for use in uses}, coverage.MODES),
-        "collectives": (set(report.collectives), (*moves, "collective_broadcast", "ragged_all_to_all")),
+        "collectives": (set(report.collectives), coverage.COLLECTIVES),
         "partitioners": (set(report.partitioners), ("shardy", "gspmd")),
     }
     rows: list[list[object]] = []
     for name, (seen, everything) in dimensions.items():
         missing = [each for each in everything if each not in seen]
-        rows.append([name, f"{len(everything) - len(missing)}/{len(everything)}", " ".join(missing)])
+        rows.append(
+            [name, f"{len(everything) - len(missing)}/{len(everything)}", " ".join(missing)]
+        )
     return Table(["coverage", "tested", "not tested"], rows)
 
 
 def reasons(report: Report) -> Table:
     common = Counter(report.reasons).most_common(_REASONS_SHOWN)
     return Table(["not judged", "cases", "reason"], [[v, n, why] for (v, why), n in common])
+
+
+def levels(report: Report) -> Table:
+    """A level is reached when it, and every level below it, has verdicts and no new finding."""
+    rows: list[list[object]] = []
+    findings, climbing = report.all_findings(), True
+    for level, members in LEVELS.items():
+        counts: Counts = sum((report.suites.get(suite, Counter()) for suite in members), Counter())
+        own = [
+            f for f in findings if any(report.suite_of(f, name) in members for name in f.case_ids)
+        ]
+        new = sum(finding.is_new or report.summary.strict for finding in own)
+        unclaimed = sum(report.unclaimed[suite] for suite in members)
+        if new:
+            state = "failed"
+        elif not counts["pass"]:
+            state = NOT_CLAIMED if unclaimed else "not tested"
+        elif report.status == 3:
+            state = "unproved"
+        else:
+            state = "reached" if climbing else "passed, but not the levels below"
+        climbing &= state == "reached"
+        excused = [sum(bool(f.known) for f in own), sum(bool(f.waiver) for f in own)]
+        rest = counts.total() - judged(counts) - unclaimed
+        rows.append([level, state, counts["pass"], new, *excused, unclaimed, rest])
+    headers = ["level", "verdict", "cases passed", "new findings", "known", "waived"]
+    return Table([*headers, NOT_CLAIMED, "not judged"], rows)
+
+
+def waivers(report: Report) -> Table:
+    rows: list[list[object]] = []
+    for waiver in report.summary.waivers:
+        cases = sum(len(each.case_ids) for each in report.findings if each.waiver == waiver.id)
+        state = f"covers {plural(cases, 'case')}" if cases else "STALE: it covers nothing"
+        rows.append([waiver.id, state, waiver.reason, waiver.bug])
+    return Table(["waiver", "state", "reason", "bug"], rows)
+
+
+def everything(report: Report) -> dict[str, Table]:
+    makers = (levels, waivers, suites, laws, covered, reasons)
+    return {make.__name__: make(report) for make in makers}

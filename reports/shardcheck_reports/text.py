@@ -13,11 +13,16 @@ _OUTCOMES = {0: "PASS", 1: "FAIL", 3: "UNPROVED"}
 _PRINTABLE = {code: "?" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
 
 
+def printable(text: str) -> str:
+    """Keeps names from users' files from acting on a terminal, or breaking XML."""
+    return text.translate(_PRINTABLE)
+
+
 def table(shown: tables.Table) -> str:
     if not shown.rows:
         return ""
     cells = [[str(cell) for cell in row] for row in shown.rows]
-    return tabulate(cells, shown.headers, maxcolwidths=_WIDEST_COLUMN)
+    return printable(tabulate(cells, shown.headers, maxcolwidths=_WIDEST_COLUMN))
 
 
 def header(report: Report) -> str:
@@ -53,19 +58,23 @@ def verdict(report: Report) -> str:
     (status, reason), summary = report.conclusion(), report.summary
     screened = f" and {summary.screened} screened" if summary.screened else ""
     work = f"{plural(report.counts.total(), 'case')}{screened} in {summary.seconds:.0f} s"
+    work += f" ({summary.drifted} failed in simulation alone)" if summary.drifted else ""
     stopped = "" if summary.complete else ", stopped early"
     return f"{_OUTCOMES[status]}: {reason}. {work}{stopped}."
 
 
 def body(report: Report) -> str:
     shown = [tables.suites(report), tables.laws(report), tables.reasons(report)]
-    if report.summary.command != "replay":
+    if report.summary.command not in ("replay", "check"):
         shown.append(tables.covered(report))
+    shown.append(tables.waivers(report))
+    levels = table(tables.levels(report)) if report.summary.command == "qualify" else ""
     parts = [
         *map(table, shown),
-        "\n".join(report.notes),
+        "\n".join([*report.summary.notes, *report.notes]),
         *findings(report),
         *(f"The harness failed on {failure}" for failure in report.harness_failures[:3]),
+        levels,
         f"{verdict(report)} Results are in {report.folder}",
     ]
-    return ("\n" + "\n\n".join(filter(None, parts))).translate(_PRINTABLE)
+    return printable("\n" + "\n\n".join(filter(None, parts)))

@@ -4,7 +4,9 @@ Functions that a case needs are copied into its `repro.py`, so they import only 
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -39,8 +41,11 @@ def assemble(shape: tuple[int, ...], sharding: Any, parts: list[Any]) -> Any:
             [part.reshape((1,) * len(pending) + part.shape) for part in parts],
         )
         abstract = NamedSharding(mesh.abstract_mesh, spec)
-        return array.UnreducedArray(jax.core.ShapedArray(shape, stack.dtype, sharding=abstract), stack)
-    placed = [jax.device_put(part, d) for part, d in zip(parts, mesh.devices.flat, strict=True)]
+        return array.UnreducedArray(
+            jax.core.ShapedArray(shape, stack.dtype, sharding=abstract), stack
+        )
+    pairs = zip(parts, mesh.devices.flat, strict=True)
+    placed = [jax.device_put(part, d) for part, d in pairs if d in sharding.addressable_devices]
     return jax.make_array_from_single_device_arrays(shape, sharding, placed)
 
 
@@ -114,15 +119,66 @@ def embedding_constants() -> contextlib.AbstractContextManager[Any]:
     return limit(1 << 30) if limit is not None else contextlib.nullcontext()
 
 
-def module_text(module: Any) -> str:
+def module_text(module: Any, with_metadata: bool = False) -> str:
     from jax._src.lib import xla_client
 
     options = getattr(xla_client, "hlo", xla_client._xla).HloPrintOptions.short_parsable()
-    options.print_large_constants = True
+    options.print_large_constants, options.print_metadata = True, with_metadata
     return str(module.to_string(options))
+
+
+def parse_hlo(text: str) -> Any:
+    from jax._src.lib import xla_client
+
+    return getattr(xla_client, "hlo", xla_client._xla).hlo_module_from_text(text)
+
+
+def mlir_to_hlo(text: str) -> Any:
+    from jax._src.lib import _jax
+
+    return _jax.mlir.mlir_module_to_xla_computation(text, False, False).get_hlo_module()
+
+
+def attribute_names(attributes: Any) -> list[str]:
+    return [attributes[index].name for index in range(len(attributes))]
+
+
+def plain_locations() -> contextlib.AbstractContextManager[Any]:
+    """Gives each op the user's own line as its location, in place of a whole traceback."""
+    from jax._src import config
+
+    setting: contextlib.AbstractContextManager[Any] = config.include_full_tracebacks_in_locations(
+        False
+    )
+    return setting
 
 
 def hlo_text(proto: bytes) -> str:
     from jaxlib import _hlo
 
     return module_text(_hlo.HloModule.from_serialized_hlo_module_proto(proto))
+
+
+def edited_module(proto: bytes, text: str) -> bytes:
+    """Parses the edited text of a module, and keeps the shardings that text leaves out."""
+
+    def varint(start: int) -> tuple[int, int]:
+        end = next(i for i in itertools.count(start) if proto[i] < 128) + 1
+        return sum((byte & 127) << 7 * i for i, byte in enumerate(proto[start:end])), end
+
+    edited, position = parse_hlo(text).as_serialized_hlo_module_proto(), 0
+    while position < len(proto):
+        key, after_key = varint(position)
+        length, end = varint(after_key)
+        end += length if key & 7 == 2 else 0
+        if key >> 3 in (12, 14):  # HloModuleProto's spmd_output_sharding and parameter shardings.
+            edited += proto[position:end]
+        position = end
+    return bytes(edited)
+
+
+def keep_gloo_on_loopback() -> None:
+    """Gloo would otherwise listen on the address that this machine's name resolves to."""
+    from jax._src.lib import _jax
+
+    _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")

@@ -16,9 +16,10 @@ from shardcheck.hlo import witness
 from shardcheck.lowering import shardy
 from shardcheck.lowering.source import case_source, needs_x64
 from shardcheck_oracles.case import Case, Partitioner
-from shardcheck_oracles.infer import Types, case_types
+from shardcheck_oracles.infer import Types, case_types, program_types
 from shardcheck_oracles.outcome import Buffers, Communication, Failure, Observation, Witness
 from shardcheck_oracles.run import Environment
+from shardcheck_oracles.tensor import NUMPY
 
 _SOURCE_NAME = "<case>"
 _OWN_CODE = (_SOURCE_NAME, str(Path(__file__).parents[1]))
@@ -52,9 +53,12 @@ def lacking(case: Case, types: Types, environment: Environment) -> str | None:
         return f"this JAX has no {partitioner}"
     if dtypes := {type_.dtype for type_ in types.values()} - set(environment.dtypes):
         return f"the backend has no {min(dtypes)}"
-    if case.execution == "shardy_ops":
-        if missing := shardy.needed_ops(case) - set(environment.shardy_ops):
-            return f"this jaxlib cannot lower Shardy's {min(missing)}"
+    needed = shardy.needed_ops(case) if case.execution == "shardy_ops" else set()
+    if missing := needed - set(environment.shardy_ops):
+        return f"this jaxlib cannot lower Shardy's {min(missing)}"
+    meshes = {sharding.mesh or case.mesh for sharding in case.shardings()}
+    if environment.processes > 1 and any(mesh.size < environment.devices for mesh in meshes):
+        return "on several processes, a mesh must have all the devices"
     return None
 
 
@@ -140,6 +144,27 @@ def lowered_texts(case: Case, environment: Environment) -> dict[str, str]:
     with contextlib.suppress(_LoweredError):
         load(case, types)["run"]([given.content(case.mesh) for given in case.inputs], log)
     return _texts(log)
+
+
+def abstract_arguments(case: Case, namespace: dict[str, Any]) -> list[Any]:
+    return [
+        jax.ShapeDtypeStruct(given.type.shape, NUMPY[given.type.dtype], sharding=sharding)
+        for given, sharding in zip(case.inputs, namespace["in_shardings"], strict=True)
+    ]
+
+
+def plan(case: Case, environment: Environment) -> Observation:
+    types, partitioner = program_types(case, limited=False), partitioner_of(case, environment)
+    configure(partitioner, x64=needs_x64(types))
+    try:
+        namespace = load(case, types)
+        with jax.set_mesh(namespace["mesh"]):
+            jitted = jax.jit(namespace["program"], out_shardings=tuple(namespace["out_shardings"]))
+            lowered = jitted.lower(*abstract_arguments(case, namespace))
+            log = [(lowered, lowered.compile().runtime_executable())]
+    except Exception as error:
+        return Observation(failure=failure_of(error))
+    return Observation(witness=_witness(log, partitioner, case.mesh.size))
 
 
 def observe(case: Case, environment: Environment, with_texts: bool = False) -> Observation:

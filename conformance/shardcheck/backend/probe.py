@@ -88,7 +88,7 @@ def environment(with_plugin: bool) -> Environment:
         platform_version=" ".join(device.client.platform_version.split()),
         partitioners=tuple(partitioners),
         dtypes=tuple(dtype for dtype in DTYPES if _holds(dtype, device)),
-        shardy_ops=tuple(filter(_lowers, _MOVES)),
+        shardy_ops=tuple(via for via in _MOVES if _lowers(via)),
         can_screen=compat.can_transform_modules(),
         builtin_cpu=builtin,
         processes=jax.process_count(),

@@ -13,7 +13,8 @@ from shardcheck_oracles.mesh import AxisRef, Sharding, SubAxis
 
 _SIDEWAYS = """
 sdy.mesh @mesh = <["x"=2, "y"=2]>
-func.func @main(%values: tensor<8x8xf32> {{sdy.sharding = #sdy.sharding<@mesh, [{{"x"}}, {{"y"}}]>}},
+func.func @main(
+    %values: tensor<8x8xf32> {{sdy.sharding = #sdy.sharding<@mesh, [{{"x"}}, {{"y"}}]>}},
     %source: tensor<8x8xi32> {{sdy.sharding = #sdy.sharding<@mesh, [{{}}, {{}}]>}},
     %low: tensor<f32>, %none: tensor<i32>) -> (tensor<8x{width}xf32>, tensor<8x{width}xi32>) {{
   %free = sdy.propagation_barrier %source allowed_direction=NONE : tensor<8x8xi32>
@@ -73,7 +74,7 @@ def propagated(text: str) -> dict[int, Sharding]:
 
 @cache
 def sideways_rule(topic: str) -> str:
-    """Which way this Shardy passes shardings between the operands of an op that needs whole rows."""
+    """How this Shardy passes shardings between the operands of an op that needs whole rows."""
     if topic not in _CALLS:
         return ""
     name, width, call = _CALLS[topic]

@@ -42,7 +42,7 @@ def put(value: Any, sharding: Any, how: str = "device_put") -> Any:
         return assemble(value.shape[1:], sharding, parts_of(value, sharding))
     if how == "shards":
         return assemble(value.shape, sharding, parts_of(value, sharding))
-    if how == "callback":
+    if how == "callback" or not sharding.is_fully_addressable:
         return jax.make_array_from_callback(value.shape, sharding, lambda i: value[(*i, ...)])
     return jax.device_put(value, sharding)
 
@@ -121,6 +121,26 @@ def approx_top_k(x: Any, k: int, dim: int, largest: bool) -> tuple[Any, Any]:
     return values, (jnp.take_along_axis(x, indices, dim) == values) & in_order & alone
 
 
+def call_module(text: str, results: Sequence[tuple[Any, Any]], *operands: Any) -> Any:
+    """Calls a StableHLO module from within a JAX function."""
+    from jax.extend.core import Primitive
+    from jax.interpreters import mlir
+    from jaxlib.mlir import ir
+    from jaxlib.mlir.dialects import func
+
+    def lowering(context: Any, *arguments: Any) -> Any:
+        into, module = context.module_context, ir.Module.parse(text)
+        types = ir.SymbolTable(module.operation)["main"].type.results
+        name = mlir.merge_mlir_modules(into.module, "imported", module, into.symbol_table)
+        return func.CallOp(types, ir.FlatSymbolRefAttr.get(name), arguments).results
+
+    primitive = Primitive("imported")
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(lambda *_: [jax.core.ShapedArray(*each) for each in results])
+    mlir.register_lowering(primitive, lowering)
+    return primitive.bind(*operands)
+
+
 def shardy_passes(text: str, passes: str) -> str:
     """Runs passes of the Shardy that is inside jaxlib."""
     from jax.interpreters.mlir import make_ir_context
@@ -145,7 +165,8 @@ def module_call(mesh: Any, text: str, args: Sequence[Any], log: Log) -> list[dic
     options.executable_build_options.use_spmd_partitioning = True
     options.executable_build_options.use_shardy_partitioner = True
     log.append((text, None))
-    executable = devices[0].client.compile_and_load(text, DeviceList(devices), options)
+    with jax.set_mesh(mesh):
+        executable = devices[0].client.compile_and_load(text, DeviceList(devices), options)
     log[-1] = (text, executable)
     outputs = executable.execute_sharded(list(args)).disassemble_into_single_device_arrays()
     index = {device: i for i, device in enumerate(jax.devices())}

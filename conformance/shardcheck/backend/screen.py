@@ -1,5 +1,6 @@
 """Screens cases without generating code: XLA partitions them, and NumPy runs what it made."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from shardcheck import simulation
 from shardcheck.backend import compat, execute
 from shardcheck.lowering.source import needs_x64
 from shardcheck_oracles.case import Case, Partitioner
-from shardcheck_oracles.infer import case_types
+from shardcheck_oracles.infer import Types, case_types
 from shardcheck_oracles.outcome import Failure, Outcome
 from shardcheck_oracles.tensor import NUMPY
 
@@ -28,7 +29,7 @@ class _PartitionedError(Exception):
     """Ends a compilation."""
 
 
-def _partitioned_text(lowered: Any) -> str:
+def _stopped_early(lowered: Any) -> str:
     modules: list[bytes] = []
 
     def keep(proto: bytes) -> None:
@@ -44,28 +45,43 @@ def _partitioned_text(lowered: Any) -> str:
     return compat.hlo_text(modules[0])
 
 
-def _lowered(cases: Sequence[Case], namespaces: Sequence[dict[str, Any]]) -> Any:
-    def packed(*groups: Any) -> Any:
-        return [each["program"](*group) for each, group in zip(namespaces, groups, strict=True)]
+def _partitioned_text(
+    cases: Sequence[Case], types: Sequence[Types], refused: dict[int, Failure]
+) -> str:
+    """A case that cannot be traced goes into `refused`, and gives zeros in the module."""
+    namespaces = list(map(execute.load, cases, types))
 
-    arguments = [
-        [
-            jax.ShapeDtypeStruct(given.type.shape, NUMPY[given.type.dtype], sharding=sharding)
-            for given, sharding in zip(case.inputs, namespace["in_shardings"], strict=True)
-        ]
-        for case, namespace in zip(cases, namespaces, strict=True)
-    ]
+    def traced(index: int, arguments: Any) -> Any:
+        try:
+            with jax.named_scope(f"{simulation.SCOPE}{index}"):
+                return namespaces[index]["program"](*arguments)
+        except Exception as error:
+            refused[index] = execute.failure_of(error)
+            results = (types[index][value] for value in cases[index].program.returns)
+            return tuple(jax.lax.full(each.shape, 0, NUMPY[each.dtype]) for each in results)
+
+    def packed(*groups: Any) -> Any:
+        return list(itertools.starmap(traced, enumerate(groups)))
+
+    arguments = list(map(execute.abstract_arguments, cases, namespaces))
     outputs = [tuple(namespace["out_shardings"]) for namespace in namespaces]
     with jax.set_mesh(namespaces[0]["mesh"]), compat.embedding_constants():
-        return jax.jit(packed, out_shardings=outputs, keep_unused=True).lower(*arguments)
+        jitted = jax.jit(packed, out_shardings=outputs, keep_unused=True)
+        return _stopped_early(jitted.lower(*arguments))
 
 
 def screen(cases: Sequence[Case], partitioner: Partitioner) -> list[Outcome] | Failure:
     """The cases share a mesh, and are compiled as one. A failure may be any one's."""
     types = [case_types(case) for case in cases]
     execute.configure(partitioner, x64=any(map(needs_x64, types)))
+    refused: dict[int, Failure] = {}
     try:
-        text = _partitioned_text(_lowered(cases, list(map(execute.load, cases, types))))
+        text = _partitioned_text(cases, types, refused)
     except Exception as error:
-        return execute.failure_of(error)
-    return simulation.judged(cases, text, partitioner)
+        return (
+            next(iter(refused.values()))
+            if len(cases) == len(refused)
+            else execute.failure_of(error)
+        )
+    outcomes = simulation.judged(cases, text, partitioner)
+    return [refused[i].outcome() if i in refused else each for i, each in enumerate(outcomes)]

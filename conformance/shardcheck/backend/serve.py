@@ -49,7 +49,7 @@ def _supervise(control: socket.socket, channel: int, log: int) -> None:
             os._exit(0)
     for descriptor in (held, channel, log):
         os.close(descriptor)
-    select.select([ended, control], [], [])
+    select.select([ended, control.fileno()], [], [])
     os.close(ended)
     os.kill(server, signal.SIGKILL)
     status = os.waitstatus_to_exitcode(os.waitpid(server, 0)[1])

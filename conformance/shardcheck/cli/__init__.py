@@ -7,8 +7,8 @@ import traceback
 
 import click
 
-from shardcheck.cli import running
-from shardcheck.errors import HarnessError, UsageError
+from shardcheck.cli import checking, qualifying, reporting, running, selftest
+from shardcheck.errors import HarnessError, ResetError, UsageError
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -25,7 +25,18 @@ def shardcheck() -> None:
     """
 
 
-for command in (running.run, running.hunt, running.replay):
+for command in (
+    running.run,
+    running.hunt,
+    checking.check,
+    running.replay,
+    qualifying.qualify,
+    qualifying.verify,
+    qualifying.profile,
+    reporting.diff,
+    reporting.report,
+    selftest.selftest,
+):
     shardcheck.add_command(command)
 
 
@@ -40,9 +51,12 @@ def main() -> None:
         status = 2
     except click.Abort:
         status = 130
-    except (UsageError, HarnessError) as error:
+    except (UsageError, HarnessError, ResetError) as error:
         click.echo(f"shardcheck: {error}", err=True)
         status = 2 if isinstance(error, UsageError) else 3
+    except OSError as error:
+        click.echo(f"shardcheck: {error}", err=True)
+        status = 3
     except Exception:
         traceback.print_exc()
         status = 3

@@ -14,9 +14,8 @@ from shardcheck import store
 from shardcheck.backends import Backend
 from shardcheck.checker import Checker
 from shardcheck.cli.shared import Settings
+from shardcheck.group import AnyWorker
 from shardcheck.session import Session
-from shardcheck.worker import Worker
-from shardcheck_oracles.run import Summary
 from shardcheck_reports import text
 from shardcheck_reports.report import Report
 
@@ -64,24 +63,27 @@ def conduct(
     command: str,
     work: Work,
     *,
-    first: Worker | None = None,
+    first: AnyWorker | None = None,
     seed: int | None = None,
     cases: int | None = None,
     seconds: float | None = None,
+    most_workers: int | None = None,
 ) -> int:
     """Gives the exit status. `cases` and `seconds` only size the progress bar."""
     folder = settings.out or store.default_folder()
     store.require_unused(folder)
-    with Backend(settings.backend, first) as backend:
-        checkers = backend.checkers(settings.workers)
-        summary = Summary(
-            command=command, environment=backend.environment, seed=seed, strict=settings.strict
-        )
-        return attend(Session(backend, store.RunWriter(folder, summary)), checkers, work, cases, seconds)
+    with Backend(settings.backend, first, settings.profile) as backend:
+        checkers = backend.checkers(settings.workers, most_workers)
+        writer = store.RunWriter(folder, backend.summary(command, seed, strict=settings.strict))
+        return attend(Session(backend, writer), checkers, work, cases, seconds)
 
 
 def attend(
-    session: Session, checkers: Sequence[Checker], work: Work, cases: int | None, seconds: float | None
+    session: Session,
+    checkers: Sequence[Checker],
+    work: Work,
+    cases: int | None,
+    seconds: float | None,
 ) -> int:
     writer = session.writer
     click.echo(text.header(writer.report))

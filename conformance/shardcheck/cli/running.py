@@ -5,10 +5,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
+from msgspec.structs import replace
 
-from shardcheck.cli.shared import SECONDS, SUITES, Settings, shard_option, suite_option, with_settings
+from shardcheck.cli.shared import (
+    SECONDS,
+    SUITES,
+    Settings,
+    shard_option,
+    suite_option,
+    with_settings,
+)
+from shardcheck.group import new_worker
 from shardcheck.options import MAX_RUNNABLE_CPU_DEVICES
-from shardcheck.worker import Worker
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -40,7 +48,7 @@ def run(
     shard: tuple[int, int],
 ) -> int:
     """Runs generated cases on the real backend."""
-    first = Worker(settings.backend)  # It imports JAX while this process imports the rest.
+    first = new_worker(settings.backend)  # It imports JAX while this process imports the rest.
     from shardcheck.cli import frame
     from shardcheck_generators import stream, topics
 
@@ -50,11 +58,13 @@ def run(
 
     def work(session: "Session", checkers: "Sequence[Checker]") -> None:
         chosen, part = topics.in_suites(suites or SUITES), slice(index, cases, count)
-        jobs = stream.cases(chosen, session.backend.target, seed, part)
+        jobs = stream.cases(chosen, session.backend.target, seed, part, session.backend.allows)
         session.spread(checkers, frame.until(seconds, jobs), session.check)
 
     share = cases and len(range(index, cases, count))
-    return frame.conduct(settings, "run", work, first=first, seed=seed, cases=share, seconds=seconds)
+    return frame.conduct(
+        settings, "run", work, first=first, seed=seed, cases=share, seconds=seconds
+    )
 
 
 @click.command()
@@ -68,12 +78,10 @@ def run(
 @with_settings
 def hunt(settings: Settings, seconds: float, seed: int | None, corpus: Path | None) -> int:
     """Searches for faults: screens in simulation, and confirms on the backend."""
-    from msgspec.structs import replace
-
     backend, devices = settings.backend, settings.backend.devices
     if devices and devices > MAX_RUNNABLE_CPU_DEVICES:  # An accelerator need not have so many.
         backend = replace(backend, devices=None, cpu_devices=devices)
-    first = Worker(backend)
+    first = new_worker(backend)
     from shardcheck import hunting
     from shardcheck.cli import frame
 
@@ -81,7 +89,9 @@ def hunt(settings: Settings, seconds: float, seed: int | None, corpus: Path | No
 
     def work(session: "Session", checkers: "Sequence[Checker]") -> None:
         if not session.backend.environment.can_screen:
-            click.echo("This JAX cannot stop before code generation, so every case is run for real.")
+            click.echo(
+                "This JAX cannot stop before code generation, so every case is run for real."
+            )
         search = hunting.Hunt(session, chosen_seed, devices, corpus or hunting.default_corpus())
         search.run(checkers, settings.workers, lambda jobs: frame.until(seconds, jobs))
 
@@ -94,8 +104,6 @@ def hunt(settings: Settings, seconds: float, seed: int | None, corpus: Path | No
 @with_settings
 def replay(settings: Settings, path: Path) -> int:
     """Runs a stored case, or every case of a stored run."""
-    from msgspec.structs import replace
-
     from shardcheck import formats, store
     from shardcheck.cli import frame
 
@@ -104,15 +112,17 @@ def replay(settings: Settings, path: Path) -> int:
     if path.is_dir():
         store.read_summary(path)
         sizes = [result.case.devices_needed for result in store.read_results(path)]
-        stored = (formats.validated(r.case, f"case {r.id} of {path}") for r in store.read_results(path))
+        stored = (
+            formats.validated(r.case, f"case {r.id} of {path}") for r in store.read_results(path)
+        )
     else:
         case = formats.parse_case(formats.read_text(path), path)
         sizes, stored = [case.devices_needed], (each for each in [case])
-    backend = replace(settings.backend, cpu_devices=max(sizes, default=1))
-    workers = settings.workers or (1 if len(sizes) == 1 else None)
+    backend = replace(settings.backend, cpu_devices=max([*sizes, settings.backend.cpu_devices]))
     return frame.conduct(
-        settings._replace(backend=backend, workers=workers),
+        settings._replace(backend=backend),
         "replay",
         lambda session, checkers: session.spread(checkers, stored, session.check),
         cases=len(sizes),
+        most_workers=len(sizes),
     )

@@ -3,12 +3,19 @@
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
+from msgspec.structs import replace
 
 from shardcheck.options import DEFAULT_CPU_DEVICES, DEFAULT_TIMEOUT, BackendOptions
 
+if TYPE_CHECKING:
+    from shardcheck.profile import Profile
+
+_BACKEND_FLAGS = (
+    "platform", "plugin", "devices", "partitioner", "timeout", "processes", "coordinator", "planted",
+)  # fmt: skip
 MAX_DEVICES = 4096
 SUITES = ("placement", "identities", "collectives", "programs", "transforms", "propagation")
 
@@ -19,6 +26,7 @@ SECONDS = click.FloatRange(min=0, min_open=True)
 
 class Settings(NamedTuple):
     backend: BackendOptions
+    profile: "Profile | None"
     workers: int | None
     strict: bool
     out: Path | None
@@ -43,7 +51,9 @@ _OPTIONS = (
         help="Worker processes. [default: one a core on CPU, else one]",
     ),
     click.option(
-        "--timeout", type=SECONDS, default=DEFAULT_TIMEOUT, show_default=True, help="Seconds a case."
+        "--timeout",
+        type=SECONDS,
+        help=f"Seconds for each case. [default: {DEFAULT_TIMEOUT:g}]",
     ),
     click.option("--strict", is_flag=True, help="Fail on known faults too."),
     click.option(
@@ -51,7 +61,14 @@ _OPTIONS = (
         type=click.Path(path_type=Path),
         help="A folder that holds no run yet. [default: a new one in shardcheck-runs]",
     ),
-    click.option("--plant", hidden=True),
+    click.option(
+        "--profile", type=FILE, help="A backend's profile: how to start it, and its claims."
+    ),
+    click.option(
+        "--processes", type=click.IntRange(1, 64), help="Share the devices among processes."
+    ),
+    click.option("--coordinator", metavar="HOST:PORT", help="On a cluster, where rank 0 listens."),
+    click.option("--plant", "planted", hidden=True),
 )
 
 
@@ -60,10 +77,25 @@ def with_settings(command: Callable[..., int]) -> Callable[..., int]:
 
     @functools.wraps(command)
     def wrapper(**given: Any) -> int:
-        names = ("platform", "plugin", "devices", "partitioner", "timeout")
-        backend = BackendOptions(**{n: given.pop(n) for n in names}, planted=given.pop("plant"))
-        settings = Settings(backend, given.pop("workers"), given.pop("strict"), given.pop("out"))
-        return command(settings, **given)
+        profile, backend = None, BackendOptions()
+        if path := given.pop("profile"):
+            from shardcheck.profile import read_profile
+
+            profile = read_profile(path)
+            backend = profile.backend_options(path.parent)
+        flags = {name: given.pop(name) for name in _BACKEND_FLAGS}
+        backend = replace(backend, **{name: value for name, value in flags.items() if value})
+        if backend.coordinator:
+            from shardcheck import cluster
+
+            rank, count = cluster.place_from_launcher()
+            backend = replace(backend, processes=count)
+            if rank:
+                return cluster.follow(backend, rank)
+        if (backend.devices or backend.cpu_devices) % backend.processes:
+            raise click.UsageError("--devices must be a multiple of the number of processes")
+        workers, strict, out = (given.pop(name) for name in ("workers", "strict", "out"))
+        return command(Settings(backend, profile, workers, strict, out), **given)
 
     return functools.reduce(lambda inner, option: option(inner), reversed(_OPTIONS), wrapper)
 

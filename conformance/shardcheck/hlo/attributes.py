@@ -10,7 +10,7 @@ from shardcheck.hlo.text import Instruction, UnreadableError, integers
 from shardcheck_oracles import ops
 from shardcheck_oracles.bounds import Combiner
 from shardcheck_oracles.data import Stored
-from shardcheck_oracles.ops.elementwise import BinaryKind, UnaryKind
+from shardcheck_oracles.ops.elementwise import BinaryKind, Direction, UnaryKind
 from shardcheck_oracles.tensor import NUMPY, Ints, TensorType, narrow
 
 COMBINERS: dict[str, Combiner] = {kind: kind for kind in get_args(Combiner)}
@@ -72,10 +72,16 @@ def convolution(i: Instruction) -> tuple[ops.Convolution, Ints]:
     spatial = "".join(map(str, range(len(dims))))
     lhs, rhs, result = (
         tuple(map(labels.index, first + spatial))
-        for labels, first in zip(re.split("_|->", i.get("dim_labels")), ("bf", "oi", "bf"), strict=True)
+        for labels, first in zip(
+            re.split("_|->", i.get("dim_labels")), ("bf", "oi", "bf"), strict=True
+        )
     )
-    feature_groups, batch_groups = (int(i.get(f"{k}_group_count", "1")) for k in ("feature", "batch"))
-    op = ops.Convolution(i.types[0].dtype, "highest", dims, lhs, rhs, result, feature_groups, batch_groups)
+    feature_groups, batch_groups = (
+        int(i.get(f"{k}_group_count", "1")) for k in ("feature", "batch")
+    )
+    op = ops.Convolution(
+        i.types[0].dtype, "highest", dims, lhs, rhs, result, feature_groups, batch_groups
+    )
     return op, tuple(rhs[2 + place] for place in reversed_places)
 
 
@@ -121,12 +127,17 @@ def _dot(i: Instruction) -> ops.DotGeneral:
     return ops.DotGeneral(i.types[0].dtype, "highest", *(i.ints(f"{key}_dims") for key in keys))
 
 
+def direction(i: Instruction) -> Direction:
+    found: Direction = _lower(i, "direction")
+    return found
+
+
 def _lower(i: Instruction, key: str) -> Any:
     return i.get(key).lower()
 
 
 _READERS: dict[str, Callable[[Instruction], ops.AnyPlainOp | None]] = {
-    "compare": lambda i: ops.Compare(_lower(i, "direction"), "TOTAL" in i.get("type") + i.get("order")),
+    "compare": lambda i: ops.Compare(direction(i), "TOTAL" in i.get("type") + i.get("order")),
     "convert": lambda i: ops.Convert(i.types[0].dtype),
     "bitcast-convert": lambda i: ops.BitcastConvert(i.types[0].dtype),
     "iota": lambda i: ops.Iota(i.types[0], int(i.get("iota_dimension"))),

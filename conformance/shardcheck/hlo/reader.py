@@ -5,7 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardcheck.hlo import attributes
-from shardcheck.hlo.text import Instruction, UnreadableError, computations, replica_groups
+from shardcheck.hlo.text import (
+    Instruction,
+    UnreadableError,
+    computations,
+    leaves_before,
+    replica_groups,
+)
 from shardcheck_oracles import ops
 from shardcheck_oracles.bounds import Combiner
 from shardcheck_oracles.ops.base import others, sizes
@@ -21,6 +27,7 @@ class Held(NamedTuple):
 
     numbers: Ints
     types: tuple[TensorType, ...]
+    origin: Instruction | None = None
 
 
 class ModuleReader:
@@ -48,11 +55,14 @@ class ModuleReader:
         return Body(self)
 
     def reducer(self, instruction: Instruction, key: str = "to_apply") -> Instruction | None:
-        """The one op of a reducer, apart from conversions to a type that the backend computes in."""
+        """The one op of a reducer, apart from conversions to a wider type."""
         listed = self.computations[instruction.get(key).lstrip("%")]
         working = [each for each in listed if each.opcode not in ("parameter", "convert")]
         if not working:
-            return next((each for each in listed if each.opcode == "parameter" and each.operands == "1"), None)
+            return next(
+                (each for each in listed if each.opcode == "parameter" and each.operands == "1"),
+                None,
+            )
         simple = len(working) == 1 and len(set(working[0].operand_names())) == 2
         return working[0] if simple else None
 
@@ -74,24 +84,29 @@ class Body:
 
     def inline(self, name: str, params: Sequence[Held]) -> Held:
         scope: dict[str, Held] = {}
-        defined: dict[str, Instruction] = {}
         root = None
-        for instruction in self.module.computations[name.lstrip("%")]:
-            if instruction.opcode == "parameter":
-                value = params[int(instruction.operands)]
-            elif instruction.opcode == "constant":
-                value = Held((self.add(attributes.constant(instruction)),), instruction.types)
-            elif instruction.opcode == "bitcast":
-                (source,) = instruction.operand_names()
-                number = self._bitcast(instruction, defined[source], *scope[source].numbers)
-                value = Held((number,), instruction.types)
+        for i in self.module.computations[name.lstrip("%")]:
+            if i.opcode == "parameter":
+                operands = [params[int(i.operands)]]
             else:
-                operands = [scope[operand] for operand in instruction.operand_names()]
-                value = Held(self.read(instruction, operands), instruction.types)
-            scope[instruction.name], defined[instruction.name] = value, instruction
-            root = value if instruction.is_root else root
+                operands = [] if i.opcode == "constant" else [scope[x] for x in i.operand_names()]
+            scope[i.name] = Held(self.value(i, operands), i.types, i)
+            root = scope[i.name] if i.is_root else root
         assert root is not None
         return root
+
+    def value(self, i: Instruction, operands: Sequence[Held]) -> Ints:
+        if i.opcode == "parameter":
+            return operands[0].numbers
+        if i.opcode == "constant":
+            return (self.add(attributes.constant(i)),)
+        if i.opcode == "bitcast" and (source := operands[0].origin):
+            return (self._bitcast(i, source, *operands[0].numbers),)
+        return self.read(i, operands)
+
+    def starts_empty(self, kind: Combiner, initial: int) -> bool:
+        """Whether a reduction's initial value is known to change nothing."""
+        return False
 
     def add(self, op: ops.AnyOp, *operands: int) -> int:
         number = next(self.module.numbers)
@@ -111,9 +126,9 @@ class Body:
             case "tuple" | "copy" | "opt-barrier":
                 return args
             case "get-tuple-element":
-                if len(i.types) != 1 or i.is_tuple:
-                    raise UnreadableError("nested tuples")
-                return (args[int(i.get("index"))],)
+                assert operands[0].origin
+                first = leaves_before(operands[0].origin.shape, int(i.get("index")))
+                return args[first : first + len(i.types)]
             case "call" | "fusion":
                 return self.inline(i.get("to_apply") or i.get("calls"), operands).numbers
             case "while":
@@ -190,6 +205,8 @@ class Body:
             op = ops.Reduce((kind := self._required_combiner(i),), i.ints("dimensions"))
         else:
             op = ops.ReduceWindow(kind := self._required_combiner(i), attributes.window(i)[0])
+        if self.starts_empty(kind, args[-1]):
+            return self.add(op, *args[:-1])
         initial = self.add(ops.BroadcastInDim(i.types[0].shape, ()), args[-1])
         return self.add(ops.Binary(kind), self.add(op, *args[:-1]), initial)
 

@@ -37,6 +37,10 @@ class Instruction(NamedTuple):
         order = re.search(r"\]\{([\d,]+)", self.shape)
         return integers(order[1])[::-1] if order else tuple(range(self.types[0].rank))
 
+    def line(self) -> str:
+        head = f"{'ROOT ' * self.is_root}{self.name} = {self.shape}"
+        return f"  {head} {self.opcode}({self.operands}){self.attributes}"
+
     def operand_names(self) -> list[str]:
         listed = _COMMENT.sub("", self.operands).replace("%", "")
         return listed.split(", ") if listed else []
@@ -74,6 +78,22 @@ def _types(text: str) -> tuple[TensorType, ...]:
     return tuple(TensorType(_DTYPES[dtype], integers(sizes)) for dtype, sizes in leaves)
 
 
+@lru_cache(maxsize=256)
+def _element_starts(shape: str) -> Ints:
+    starts, depth, leaves = [], 0, 0
+    for token in re.findall(r"[()\[]", re.sub(r"\{.*?\}", "", shape)):
+        if depth == 1 and token != ")":
+            starts.append(leaves)
+        depth += (token == "(") - (token == ")")
+        leaves += token == "["
+    return tuple(starts)
+
+
+def leaves_before(shape: str, index: int) -> int:
+    """How many arrays come before this element of a tuple, which may nest."""
+    return _element_starts(shape)[index]
+
+
 def instruction(line: str) -> Instruction | None:
     match = _INSTRUCTION.match(line)
     if not match:
@@ -97,7 +117,7 @@ def computations(text: str) -> tuple[dict[str, list[Instruction]], str]:
     return found, entry
 
 
-def _iota(text: str) -> Ints:
+def device_iota(text: str) -> Ints:
     """The devices of `[2,4]T(1,0)`: a range, reshaped and transposed."""
     shape, _, order = text.partition("T")
     dims = integers(shape)
@@ -110,12 +130,12 @@ def replica_groups(text: str, devices: int) -> tuple[Ints, ...]:
     """Reads `{{0,1},{2,3}}`, `[2,2]<=[2,2]T(1,0)` and `mesh['x'=2,'y'=2] {'y'}`."""
     if text.startswith("["):
         shape, _, order = text.partition("<=")
-        return tuple(map(tuple, np.reshape(_iota(order), integers(shape)).tolist()))
+        return tuple(map(tuple, np.reshape(device_iota(order), integers(shape)).tolist()))
     if text.startswith("mesh"):
         declared, _, used = text.rpartition("{")
         mesh = Mesh.over(Axis(n, int(size)) for n, size in re.findall(r"'([^']*)'=(\d+)", declared))
         order = declared.partition("device_ids=")[2]
-        ids = _iota(order) if "[" in order else integers(order) or mesh.devices
+        ids = device_iota(order) if "[" in order else integers(order) or mesh.devices
         axes: list[AxisRef] = [
             SubAxis(name, int(pre), int(size)) if pre else name
             for name, pre, size in re.findall(r"'([^']*)'(?::\((\d+)\)(\d+))?", used)

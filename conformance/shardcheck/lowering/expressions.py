@@ -7,6 +7,7 @@ import numpy as np
 
 from shardcheck.lowering.literals import array_source, dtype_source, scalar_source
 from shardcheck_oracles import bounds, ops
+from shardcheck_oracles.data import Stored
 from shardcheck_oracles.ops.indexing import FILL_VALUE
 from shardcheck_oracles.tensor import NUMPY, TensorType
 
@@ -77,9 +78,12 @@ def collective_source(op: ops.AnyCollective, args: Sequence[str]) -> str:
         case ops.AllGather():
             return f"lax.all_gather({start}, axis={op.dim}, tiled={op.tiled}{groups})"
         case ops.ReduceScatter():
-            return f"lax.psum_scatter({start}, scatter_dimension={op.dim}, tiled={op.tiled}{groups})"
+            return (
+                f"lax.psum_scatter({start}, scatter_dimension={op.dim}, tiled={op.tiled}{groups})"
+            )
         case ops.AllToAll():
-            return f"lax.all_to_all({start}, {op.split_dim}, {op.concat_dim}, tiled={op.tiled}{groups})"
+            dims = f"{op.split_dim}, {op.concat_dim}"
+            return f"lax.all_to_all({start}, {dims}, tiled={op.tiled}{groups})"
         case ops.CollectivePermute():
             return f"lax.ppermute({start}, {list(op.pairs)})"
         case ops.CollectiveBroadcast():
@@ -92,7 +96,9 @@ def collective_source(op: ops.AnyCollective, args: Sequence[str]) -> str:
             assert_never(op)
 
 
-def op_source(op: ops.AnyPlainOp, args: Sequence[str], types: Sequence[TensorType], out: str) -> str:
+def op_source(
+    op: ops.AnyPlainOp, args: Sequence[str], types: Sequence[TensorType], out: str
+) -> str:
     """`out` is an `out_sharding` argument, for the ops that take one. Many results are a tuple."""
     x, listed = args[0] if args else "", ", ".join(args)
     match op:
@@ -110,10 +116,18 @@ def op_source(op: ops.AnyPlainOp, args: Sequence[str], types: Sequence[TensorTyp
             return f"lax.convert_element_type({x}, {dtype_source(op.dtype)})"
         case ops.BitcastConvert():
             return f"lax.bitcast_convert_type({x}, {dtype_source(op.dtype)})"
+        case ops.Constant(data=Stored(content)) if len(content) < op.type.nbytes:
+            element = array_source(op.data.array(op.type.shaped(())))
+            return f"lax.broadcast({element}, {op.type.shape})"
+        case ops.Opaque():
+            results = [f"({type_.shape}, {dtype_source(type_.dtype)})" for type_ in op.types]
+            call = f"call_module({op.module!r}, {tupled(results)}, {listed})"
+            return f"tuple({call})" if results[1:] else f"{call}[0]"
         case ops.Constant():
             return array_source(op.reference())
         case ops.Iota():
-            return f"lax.broadcasted_iota({dtype_source(op.type.dtype)}, {op.type.shape}, {op.dim}{out})"
+            dtype = dtype_source(op.type.dtype)
+            return f"lax.broadcasted_iota({dtype}, {op.type.shape}, {op.dim}{out})"
         case ops.Reshard():
             return x
         case ops.OptimizationBarrier():
@@ -164,7 +178,8 @@ def op_source(op: ops.AnyPlainOp, args: Sequence[str], types: Sequence[TensorTyp
             return f"approx_top_k({x}, {op.k}, {op.dim}, largest={op.largest})"
         case ops.DotGeneral():
             dims = ((op.lhs_contracting, op.rhs_contracting), (op.lhs_batching, op.rhs_batching))
-            return f"lax.dot_general({listed}, {dims}, {op.precision!r}, {dtype_source(op.dtype)}{out})"
+            dtype = dtype_source(op.dtype)
+            return f"lax.dot_general({listed}, {dims}, {op.precision!r}, {dtype}{out})"
         case ops.Convolution():
             layouts = (op.lhs_layout, op.rhs_layout, op.result_layout)
             return (
@@ -176,8 +191,8 @@ def op_source(op: ops.AnyPlainOp, args: Sequence[str], types: Sequence[TensorTyp
             return f"lax.fft({x}, lax.FftType.{op.kind.upper()}, {op.lengths})"
         case ops.TriangularSolve():
             return (
-                f"lax.linalg.triangular_solve({listed}, left_side={op.left_side}, lower={op.lower}, "
-                f"unit_diagonal={op.unit_diagonal}, transpose_a={op.transpose})"
+                f"lax.linalg.triangular_solve({listed}, left_side={op.left_side}, "
+                f"lower={op.lower}, unit_diagonal={op.unit_diagonal}, transpose_a={op.transpose})"
             )
         case ops.Cholesky():
             return f"lax.linalg.cholesky({x})"

@@ -47,7 +47,9 @@ class Writer:
                 raise InvalidCaseError("each result of a stepwise program needs a sharding")
             move = step.op if isinstance(step.op, ops.Reshard) else ops.Reshard()
             if move.via == "device_put":
-                body.append(f"{results[0]} = jax.device_put({args[0]}, {targets[0]}, donate={move.donate})")
+                body.append(
+                    f"{results[0]} = jax.device_put({args[0]}, {targets[0]}, donate={move.donate})"
+                )
                 continue
             function = "lambda x: (x,)"
             if move.via != "jit":
@@ -81,7 +83,11 @@ class Writer:
             source = collective_source(op, args)
         else:
             sharding = step.sharding()
-            out = f", out_sharding=out_sharding({spec_source(sharding)})" if explicit and sharding else ""
+            out = (
+                f", out_sharding=out_sharding({spec_source(sharding)})"
+                if explicit and sharding
+                else ""
+            )
             source = op_source(op, args, [self.types[value] for value in step.operands], out)
         if not wrapped:
             return source
@@ -125,7 +131,9 @@ class Writer:
             case ops.Switch():
                 if explicit:
                     specs = tupled([self._spec(step, i) for i in range(len(step.results))])
-                    functions = [f"lambda *a: tuple(map(constrain, {f}(*a), {specs}))" for f in functions]
+                    functions = [
+                        f"lambda *a: tuple(map(constrain, {f}(*a), {specs}))" for f in functions
+                    ]
                 return f"lax.switch({args[0]}, [{', '.join(functions)}], {', '.join(args[1:])})"
             case ops.Remat():
                 return f"jax.checkpoint({body})({', '.join(args)})"
@@ -159,7 +167,9 @@ def _shard_map(op: ops.ShardMap, body: str, args: Sequence[str], mesh: Mesh) -> 
     if any(spec.unreduced for spec in op.out_specs):
         pending = tuple(spec.unreduced for spec in op.out_specs)
         body = f"lambda *a: tuple(map(as_unreduced, {body}(*a), {pending}))"
-    in_specs, out_specs = (tupled([*map(spec_source, each)]) for each in (op.in_specs, op.out_specs))
+    in_specs, out_specs = (
+        tupled([*map(spec_source, each)]) for each in (op.in_specs, op.out_specs)
+    )
     options = "" if op.check_vma else ", check_vma=False"
     if len(op.axes) < len(mesh.axes):
         options += f", axis_names={{{', '.join(map(repr, op.axes))}}}"

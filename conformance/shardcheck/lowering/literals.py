@@ -36,7 +36,8 @@ def array_source(array: Array) -> str:
     if array.size <= _LARGEST_READABLE:
         return f"np.array({_elements(widen(array).tolist())}, {dtype})"
     packed = base64.b64encode(zlib.compress(raw, 1)).decode()
-    return f"np.frombuffer(zlib.decompress(base64.b64decode({packed!r})), {dtype}).reshape({array.shape})"
+    unpacked = f"zlib.decompress(base64.b64decode({packed!r}))"
+    return f"np.frombuffer({unpacked}, {dtype}).reshape({array.shape})"
 
 
 def scalar_source(value: Any, dtype: DType) -> str:

@@ -13,7 +13,7 @@ from shardcheck_oracles.evaluate import expected_outputs
 from shardcheck_oracles.infer import case_types
 from shardcheck_oracles.run import Environment, Finding
 
-_HEAD = '''"""Exits non-zero while this fault is there, and 0 once it is gone. Needs JAX and NumPy."""
+_HEAD = '''"""Exits non-zero while this fault is there, and 0 once it is gone."""
 
 import faulthandler
 {standard_imports}
@@ -40,7 +40,8 @@ for _ in range({repeats}):
             close = (abs(found - right) <= slack) | (slack == np.inf)
         fine = (found == right) | ((found != found) & (right != right)) | close
         if not np.all(fine){bitwise}:
-            sys.exit(f"output {{output}} on devices {{devices}}:\\nfound\\n{{found}}\\nwanted\\n{{right}}")
+            print(f"output {{output}} on devices {{devices}} is", found, "not", right, sep="\\n")
+            sys.exit(1)
 """
 _RULE = r"""
 # Shardy's propagation breaks one of its rules here: {detail!r}
@@ -93,7 +94,9 @@ def repro_script(finding: Finding, environment: Environment) -> str:
     body = "\n".join(map(_side_source, case.sides))
     if case.execution == "shardy_propagation" and ", and became " in finding.outcome.detail:
         became = finding.outcome.detail.rpartition(", and became ")[2]
-        body += _RULE.format(detail=finding.outcome.detail, symptom=became, passes=PROPAGATION_PASSES)
+        body += _RULE.format(
+            detail=finding.outcome.detail, symptom=became, passes=PROPAGATION_PASSES
+        )
     called = _called(ast.parse(body), set())
     helpers = [ast.unparse(tree) for name, tree in _helpers().items() if name in called]
     settings = []

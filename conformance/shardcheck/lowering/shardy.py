@@ -118,7 +118,9 @@ def _signature(names: Sequence[str], types: Sequence[str], shardings: Sequence[s
     )
 
 
-def _main(types: Sequence[Sequence[str]], shardings: Sequence[Sequence[str]], params: Sequence[str]) -> str:
+def _main(
+    types: Sequence[Sequence[str]], shardings: Sequence[Sequence[str]], params: Sequence[str]
+) -> str:
     inputs = _signature([f"{param}: " for param in params], types[0], shardings[0])
     outputs = _signature([""] * len(types[1]), types[1], shardings[1])
     return f"func.func @main({inputs}) -> ({outputs}) {{"
@@ -140,7 +142,9 @@ def module_text(case: Case) -> str:
                 constraint = f"sdy.sharding_constraint {args[0]} {sharding_text(target, mesh)}"
                 return [f"%v{value} = {constraint} : {result}"]
             source = known.get(step.operands[0], target)
-            return [f"%v{value} = {_collective(step.op.via, args[0], source, target, mesh)} : {result}"]
+            return [
+                f"%v{value} = {_collective(step.op.via, args[0], source, target, mesh)} : {result}"
+            ]
         operands = [type_text(types[operand]) for operand in step.operands]
         before = []
         if isinstance(step.op, ops.Reduce):
@@ -149,7 +153,10 @@ def module_text(case: Case) -> str:
         text = _operation(step.op, args, f"%zero{value}")
         if target:
             text += f" {{sdy.sharding = #sdy.sharding_per_value<[{sharding_text(target, mesh)}]>}}"
-        return [*before, f'%v{value} = {text} : ({", ".join(operands)}) -> {result} loc("v{value}")']
+        return [
+            *before,
+            f'%v{value} = {text} : ({", ".join(operands)}) -> {result} loc("v{value}")',
+        ]
 
     body = [line for step in program.steps for line in lines(step)]
     returned = [f"%v{value}" for value in program.returns]
@@ -157,11 +164,16 @@ def module_text(case: Case) -> str:
     if case.execution == "shardy_propagation":
         # The outputs' shardings must not flow back into what is being checked.
         for index, (name, type_) in enumerate(zip(returned, outputs, strict=True)):
-            body.append(f"%out{index} = sdy.propagation_barrier {name} allowed_direction=NONE : {type_}")
+            body.append(
+                f"%out{index} = sdy.propagation_barrier {name} allowed_direction=NONE : {type_}"
+            )
         returned = [f"%out{index}" for index in range(len(returned))]
     head = _main(
         [[type_text(given.type) for given in case.inputs], outputs],
-        [[sharding_text(s, mesh) for s in each] for each in ([i.sharding for i in case.inputs], case.outputs)],
+        [
+            [sharding_text(s, mesh) for s in each]
+            for each in ([i.sharding for i in case.inputs], case.outputs)
+        ],
         [f"%v{value}" for value in program.params],
     )
     body.append(f"return {', '.join(returned)} : {', '.join(outputs)}")
@@ -180,7 +192,9 @@ def wrapper_text(case: Case) -> str:
         [[type_text(t.shaped((*lead, *t.shape))) for t in end] for end in shards]
         for lead in ((), (1,), (mesh.size,))
     )
-    specs = [[sharding_text(Sharding((mesh.names, *[()] * t.rank)), mesh) for t in end] for end in shards]
+    specs = [
+        [sharding_text(Sharding((mesh.names, *[()] * t.rank)), mesh) for t in end] for end in shards
+    ]
     ins, outs = (range(len(end)) for end in shards)
 
     def joined(template: str, indices: range) -> str:
@@ -194,10 +208,16 @@ def wrapper_text(case: Case) -> str:
             f"      in_shardings=[{', '.join(specs[0])}] out_shardings=[{', '.join(specs[1])}]",
             f"      manual_axes={axes_text(mesh.names)}",
             f"      ({', '.join(f'%own{i}: {one[0][i]}' for i in ins)}) {{",
-            *(f"    %in{i} = stablehlo.reshape %own{i} : ({one[0][i]}) -> {local[0][i]}" for i in ins),
+            *(
+                f"    %in{i} = stablehlo.reshape %own{i} : ({one[0][i]}) -> {local[0][i]}"
+                for i in ins
+            ),
             f"    {joined('%out{}', outs)} = func.call @local({joined('%in{}', ins)})",
             f"        : ({', '.join(local[0])}) -> ({', '.join(local[1])})",
-            *(f"    %back{i} = stablehlo.reshape %out{i} : ({local[1][i]}) -> {one[1][i]}" for i in outs),
+            *(
+                f"    %back{i} = stablehlo.reshape %out{i} : ({local[1][i]}) -> {one[1][i]}"
+                for i in outs
+            ),
             f"    sdy.return {joined('%back{}', outs)} : {', '.join(one[1])}",
             f"  }} : ({', '.join(stacked[0])}) -> ({', '.join(stacked[1])})",
             f"  return {joined('%result{}', outs)} : {', '.join(stacked[1])}",

@@ -28,7 +28,9 @@ def _without_sub_axes(case: Case) -> tuple[Mesh, dict[AxisRef, Axes]]:
     mapping: dict[AxisRef, Axes] = dict.fromkeys(used, ())
     for axis in case.mesh.axes:
         own = {ref: s for ref, s in spans.items() if s.name == axis.name}
-        cuts = sorted({1, axis.size, *(n for s in own.values() for n in (s.pre_size, s.pre_size * s.size))})
+        cuts = sorted(
+            {1, axis.size, *(n for s in own.values() for n in (s.pre_size, s.pre_size * s.size))}
+        )
         for start, end in itertools.pairwise(cuts) if len(cuts) > 2 else [(1, axis.size)]:
             name = f"{axis.name}:{start}" if len(cuts) > 2 else axis.name
             axes.append(Axis(name, end // start, "explicit"))
@@ -53,7 +55,9 @@ def case_source(case: Case, types: Types) -> str:
     ]
     placed = tupled(
         [
-            f"put(inputs[{i}], in_shardings[{i}], {given.placement!r})".replace(", 'device_put'", "")
+            f"put(inputs[{i}], in_shardings[{i}], {given.placement!r})".replace(
+                ", 'device_put'", ""
+            )
             for i, given in enumerate(case.inputs)
         ]
     )

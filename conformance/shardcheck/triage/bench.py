@@ -6,10 +6,16 @@ from shardcheck import simulation
 from shardcheck.checker import Checker
 from shardcheck.options import MAX_RUNNABLE_CPU_DEVICES
 from shardcheck.screener import Screener
-from shardcheck.triage import blame
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.outcome import Outcome
+from shardcheck_oracles.rewrite import on_one_device
 from shardcheck_oracles.run import Finding, Trial
+
+
+def _trial(outcome: Outcome | None) -> Trial:
+    if outcome and outcome.failed:
+        return "wrong"
+    return "right" if outcome and outcome.verdict == "pass" else "not run"
 
 
 class Bench:
@@ -23,7 +29,11 @@ class Bench:
 
     def too_large(self, case: Case) -> bool:
         found = self.environment
-        limit = min(found.devices, MAX_RUNNABLE_CPU_DEVICES) if found.platform == "cpu" else found.devices
+        limit = (
+            min(found.devices, MAX_RUNNABLE_CPU_DEVICES)
+            if found.platform == "cpu"
+            else found.devices
+        )
         return self.screening and case.devices_needed > limit
 
     def run(self, case: Case, timeout: float | None = None) -> Outcome:
@@ -46,12 +56,12 @@ class Bench:
         return self.run(case)
 
     def unsharded(self, case: Case) -> Trial:
-        alone = blame.unsharded(case)
-        return blame.trial(alone and self.run(alone))
+        alone = on_one_device(case)
+        return _trial(self.run(alone) if alone else None)
 
     def builtin_cpu(self, case: Case, outcome: Outcome) -> Trial:
         same = self.environment.builtin_cpu or self.too_large(case)
-        return blame.trial(outcome if same else self._on_builtin_cpu(case))
+        return _trial(outcome if same else self._on_builtin_cpu(case))
 
     def partitioned(self, case: Case, outcome: Outcome) -> Trial:
         """Whether the very program that the backend compiled is right."""
@@ -60,9 +70,9 @@ class Bench:
         if self.too_large(case):
             return "wrong"
         text = self.checker.observe(case, texts=True).texts.get("partitioned.hlo")
-        found = blame.trial(simulation.judged([case], text, None)[0] if text else None)
+        found = _trial(simulation.judged([case], text, None)[0] if text else None)
         if found == "not run" and self.screener and self.environment.builtin_cpu:
-            return blame.trial(self.screener.alone(case))
+            return _trial(self.screener.alone(case))
         return found
 
     def texts(self, finding: Finding) -> dict[str, str]:

@@ -6,6 +6,7 @@ from importlib import resources
 
 from packaging.specifiers import SpecifierSet
 
+from shardcheck import formats
 from shardcheck.triage.known_faults import KNOWN_FAULTS, KnownFault
 from shardcheck.triage.sites import sites
 from shardcheck_oracles.case import Case
@@ -17,7 +18,9 @@ def affects(fault: KnownFault, version: str) -> bool:
     return SpecifierSet(fault.versions).contains(version, prereleases=True)
 
 
-def matches(case: Case, outcome: Outcome, environment: Environment) -> Iterator[tuple[KnownFault, set[int]]]:
+def matches(
+    case: Case, outcome: Outcome, environment: Environment
+) -> Iterator[tuple[KnownFault, set[int]]]:
     """The known faults that fit, each with the values of the steps that it would be in."""
     symptom, places = f"{outcome.verdict}: {outcome.detail}", sites(case)
     partitioner = case.partitioner or environment.partitioner
@@ -31,5 +34,6 @@ def matches(case: Case, outcome: Outcome, environment: Environment) -> Iterator[
             yield fault, values
 
 
-def reproducer(fault: KnownFault) -> bytes:
-    return resources.files(__package__).joinpath("reproducers", f"{fault.id}.json").read_bytes()
+def reproducer(fault: KnownFault) -> Case:
+    source = resources.files(__package__).joinpath("reproducers", f"{fault.id}.json")
+    return formats.parse_case(source.read_bytes(), source)

@@ -104,7 +104,11 @@ class Cuts:
         """All but the steps that give these values. What fed them is still judged."""
 
         def filled(step: Step) -> Step:
-            if step in self.program.steps or len(step.results) > 1 or step.results[0] not in culprits:
+            if (
+                step in self.program.steps
+                or len(step.results) > 1
+                or step.results[0] not in culprits
+            ):
                 return step
             type_ = self.types[step.results[0]]
             return Step(step.results, ops.Constant(type_, filler(type_)))
@@ -118,7 +122,9 @@ class Cuts:
         ]
         fed = [x for step in steps for x in step.operands if x in self.producers]
         rest = self._as_inputs(self.case, steps, self.guesses[0])
-        rest = self._returning(rest, [*dict.fromkeys((*self.program.returns, *fed))], self.guesses[0])
+        rest = self._returning(
+            rest, [*dict.fromkeys((*self.program.returns, *fed))], self.guesses[0]
+        )
         inner = map_steps(rest, lambda s: s if s.results[0] in self.producers else filled(s))
         return pruned(inner)
 
@@ -183,7 +189,9 @@ class Cuts:
     def region_cuts(self) -> Iterator[Case]:
         """The endings and beginnings of the last step's body."""
         step = self.program.steps[-1] if self.program.steps else None
-        if not step or not isinstance(step.op, ops.ShardMap | ops.Vmap | ops.Derivative | ops.Remat):
+        if not step or not isinstance(
+            step.op, ops.ShardMap | ops.Vmap | ops.Derivative | ops.Remat
+        ):
             return
         (body,) = step.regions
         working = [inner for inner in body.steps if not isinstance(inner.op, ops.Constant)]
@@ -203,7 +211,9 @@ class Cuts:
         params = self.program.params + tuple(new_inputs)
         step = replace(step, results=step.results[:1], shardings=())
         program = Program(params, (*self.program.steps[:-1], step), step.results)
-        case = replace(self.case, inputs=self.case.inputs + tuple(new_inputs.values()), program=program)
+        case = replace(
+            self.case, inputs=self.case.inputs + tuple(new_inputs.values()), program=program
+        )
         specs = step.op.out_specs if isinstance(step.op, ops.ShardMap) else ()
         for output in (*specs, self.case.outputs[-1], Sharding.replicated(rank)):
             yield replace(case, outputs=(output,))
@@ -230,7 +240,10 @@ class Cuts:
         type_, rank = self.types[value], self.types[step.results[0]].rank
         steps = tuple(each for each in body.steps if each is not inner)
         body = Program((*body.params, value), steps, body.returns[:1])
-        new, changed = self._new_input(type_, inner.sharding()), partial(replace, step, regions=(body,))
+        new, changed = (
+            self._new_input(type_, inner.sharding()),
+            partial(replace, step, regions=(body,)),
+        )
         if isinstance(op, ops.ShardMap):
             spec = self._stacking(op, type_)
             whole = type_.shaped(np.multiply(type_.shape, spec.counts(self.case.mesh)).tolist())

@@ -6,6 +6,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from shardcheck.simulation import can_screen
 from shardcheck.triage import catalogue
 from shardcheck.triage.bench import Bench
 from shardcheck.triage.cuts import Cuts
@@ -38,7 +39,7 @@ class Investigation:
         for _ in range(_CAUSES_PER_CASE):
             finding, suspicion = self._repeat(case, outcome) or self._explain(case, outcome)
             yield finding
-            rest = _remains(case, *suspicion) if suspicion else None
+            rest = remains(case, *suspicion) if suspicion else None
             if rest is None or not (outcome := self.bench.run_remains(rest)).failed:
                 return
             case = rest
@@ -48,26 +49,37 @@ class Investigation:
 
     def _repeat(self, case: Case, outcome: Outcome) -> tuple[Finding, Suspicion | None] | None:
         """An earlier finding that explains this case without shrinking it."""
-        distinctive = {f.id: (f, steps) for f, steps in self._suspicions(case, outcome) if f.distinctive}
+        distinctive = {
+            f.id: (f, steps) for f, steps in self._suspicions(case, outcome) if f.distinctive
+        }
         names = set(case.program.op_names())
         for finding in self.seen():
             if finding.known in distinctive and self.bench.builtin_cpu(case, outcome) == "wrong":
                 return finding, distinctive[finding.known]
             # A backend that breaks a common op fails many cases.
-            attested = not finding.known and len(finding.case_ids) >= _WELL_ATTESTED and finding.shrunk
-            if attested and finding.outcome.symptom == outcome.symptom and names >= set(finding.ops):
+            attested = (
+                not finding.known and len(finding.case_ids) >= _WELL_ATTESTED and finding.shrunk
+            )
+            if (
+                attested
+                and finding.outcome.symptom == outcome.symptom
+                and names >= set(finding.ops)
+            ):
                 steps = [step for step in case.program.walk() if step.op.name in finding.ops]
-                rest = _remains(case, None, {value for step in steps for value in step.results})
+                rest = remains(case, None, {value for step in steps for value in step.results})
                 if steps and (rest is None or not self.bench.run_remains(rest).failed):
                     return finding, None
         return None
 
     def _explain(self, case: Case, outcome: Outcome) -> tuple[Finding, Suspicion | None]:
-        """Shrinks in simulation where the failure shows there, and the backend agrees at the end."""
+        """Shrinks in simulation where the failure shows there, if the backend then agrees."""
         bench, started = self.bench, time.monotonic()
-        if outcome.verdict == "mismatch" and bench.screener:
-            shown = bench.simulate(case)
-            if shown.symptom == outcome.symptom and (found := self._shrunk(case, shown, bench.simulate, started)):
+        if outcome.verdict != "timeout" and bench.screener and can_screen(case):
+            in_compiler = bench.screening and outcome.verdict != "mismatch"
+            shown = outcome if in_compiler else bench.simulate(case)
+            if shown.symptom == outcome.symptom and (
+                found := self._shrunk(case, shown, bench.simulate, started)
+            ):
                 return found
         hang = min(_HANG_SECONDS, bench.checker.worker.options.timeout)
         attempt = partial(bench.run, timeout=hang if outcome.verdict == "timeout" else None)
@@ -79,7 +91,7 @@ class Investigation:
         bench, simulated = self.bench, attempt == self.bench.simulate
         shrinker = Shrinker(case, outcome, attempt, started + SHRINK_SECONDS)
         suspects = {value for _, values in self._suspicions(case, outcome) for value in values}
-        shrinker.drop_steps(lambda step: step.results[0] in suspects)
+        shrinker.drop_steps(lambda step: step.results[0] in suspects, self._is_familiar)
         suspicion = self._known(shrinker.case, shrinker.outcome)
         if not (suspicion or shrinker.reproduced or attempt(case).failed):
             return None
@@ -100,6 +112,19 @@ class Investigation:
             if finding.outcome.symptom != outcome.symptom:
                 return None
         return self._blamed(replace(finding, shrink_seconds=time.monotonic() - started)), suspicion
+
+    def _is_familiar(self, case: Case, outcome: Outcome) -> bool:
+        """Whether nothing is left but one step that fits a fault which has been shrunk before."""
+        known = {finding.known for finding in self.seen()}
+        fitting = self._suspicions(case, outcome)
+        top_level = replace(
+            case.program, steps=tuple(replace(s, regions=()) for s in case.program.steps)
+        )
+        if not fitting or fitting[0][0].id not in known:
+            return False
+        return len(top_level.op_names()) <= (
+            fitting[0][0].steps if outcome.verdict == "error" else 1
+        )
 
     def _flaky(self, case: Case, outcome: Outcome) -> Finding:
         repeated = replace(case, repeats=_FLAKY_REPEATS)
@@ -137,7 +162,7 @@ def _finding(shrinker: Shrinker, suspicion: Suspicion | None) -> Finding:
     return finding
 
 
-def _remains(case: Case, fault: KnownFault | None, culprits: set[int]) -> Case | None:
+def remains(case: Case, fault: KnownFault | None, culprits: set[int]) -> Case | None:
     """The case without what sets a fault off, if anything of it is left."""
     if case.law:
         return None

@@ -1,4 +1,4 @@
-"""The known faults of JAX and XLA. Each has a case in `reproducers`, and a row in docs/faults.md."""
+"""The known faults of JAX and XLA. Each has a reproducer, and a row in docs/faults.md."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -22,18 +22,26 @@ class KnownFault(NamedTuple):
     """Otherwise a case that is wrong unsharded has some other fault."""
     distinctive: bool = False
     """Whether the message alone identifies it, so that only its first case need be shrunk."""
+    steps: int = 1
+    """How many steps its error needs, so that a repeat is not shrunk any further than that."""
+    certain: bool = False
+    """Whether each such step fails, so that a hunt learns nothing from trying another."""
     avoid: Callable[[Case], Case] | None = None
     """The case without the fault's trigger, where taking a step out would not do that."""
     report: str = ""
 
 
-def _is(kind: type | object, condition: Callable[[Site], object] = bool) -> Callable[[Site], object]:
+def _is(
+    kind: type | object, condition: Callable[[Site], object] = bool
+) -> Callable[[Site], object]:
     return lambda site: isinstance(site.op, kind) and condition(site)  # type: ignore[arg-type]
 
 
 _WRONG_VALUE = r"mismatch: (output \d+, )?(device|the sum)"
+_INCOMPATIBLE_SHARD = r"crash: Check failed: ShapeUtil::Compatible\(shard_shape, sharded_"
 _WRONG_SHAPE = (
     r"mismatch: wrong type"
+    r"|error: INTERNAL: Shape mismatch during ToLiteral"
     r"|error: \w+: during context \[hlo verifier\]: (?!.*(Inconsistent conditional|precisions))"
 )
 
@@ -70,8 +78,17 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "interior-pad-wrong-shape",
         "Interior padding of a split dimension gets shards of the wrong size",
         "",
-        _WRONG_SHAPE,
+        rf"{_INCOMPATIBLE_SHARD}|{_WRONG_SHAPE}",
         triggers.interior_pad,
+    ),
+    KnownFault(
+        "slice-reshapes-shared-value",
+        "Slicing a split value changes the shape that its other users see",
+        "",
+        rf"{_WRONG_SHAPE}|{_WRONG_VALUE}|error: INVALID_ARGUMENT: (?!during)",
+        triggers.shared_cut,
+        steps=8,
+        report="jax-ml/jax#39301",
     ),
     KnownFault(
         "negative-pad-wrong-shape",
@@ -100,16 +117,25 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "dilated-window-wrong-shape",
         "A window over a dilated, split dimension gets shards of the wrong size",
         "",
-        rf"crash: Check failed: ShapeUtil::Compatible\(shard_shape, sharded_|{_WRONG_SHAPE}",
+        rf"{_INCOMPATIBLE_SHARD}|{_WRONG_SHAPE}",
         triggers.dilated_base,
+    ),
+    KnownFault(
+        "sparse-window-wrong-shape",
+        "A padded window whose split result has fewer elements than devices gets empty shards",
+        "",
+        rf"{_INCOMPATIBLE_SHARD}|{_WRONG_SHAPE}",
+        triggers.sparse_window,
     ),
     KnownFault(
         "update-slice-not-clamped",
         "dynamic_update_slice does not clamp a start on a split dimension",
         "",
         _WRONG_VALUE,
-        lambda site: triggers.start_out_of_range(site)
-        and (isinstance(site.op, ops.DynamicUpdateSlice) or site.transposed),
+        lambda site: (
+            triggers.start_out_of_range(site)
+            and (isinstance(site.op, ops.DynamicUpdateSlice) or site.transposed)
+        ),
     ),
     KnownFault(
         "dynamic-slice-not-clamped",
@@ -120,19 +146,18 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         report="openxla/xla#49122",
     ),
     KnownFault(
-        "slice-reshapes-shared-value",
-        "Slicing a split value changes the shape that its other users see",
-        "",
-        rf"{_WRONG_SHAPE}|{_WRONG_VALUE}|error: INTERNAL: Shape mismatch",
-        triggers.shared_cut,
-        report="jax-ml/jax#39301",
-    ),
-    KnownFault(
         "dilated-window-misplaced",
         "A window over a dilated, split dimension reads elements where padding belongs",
         "",
         _WRONG_VALUE,
         triggers.dilated_base,
+    ),
+    KnownFault(
+        "negative-pad-misplaced",
+        "Negative low padding of a split dimension is not applied",
+        "",
+        _WRONG_VALUE,
+        triggers.negative_pad,
     ),
     KnownFault(
         "sparse-window-ignores-padding",
@@ -174,6 +199,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         r"error: .*Seen floating point types of different precisions in %reduce",
         triggers.mixes_float_types,
         distinctive=True,
+        certain=True,
     ),
     KnownFault(
         "index-vector-split",
@@ -224,7 +250,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "vmap-axis-not-manual",
         "vmap's spmd_axis_name makes an invalid shard_map, where that leaves the axis automatic",
         "",
-        r"error: .*'sdy\.manual_computation' op (operand|result) shape",
+        r"error: .*('sdy\.manual_computation' op (operand|result) shape|op inferred type)",
         _is(ops.ShardMap, lambda site: site.batched),
         distinctive=True,
     ),
@@ -273,6 +299,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         r"crash: killed by SIG(SEGV|ABRT)|error: (?!INTERNAL).*all_to_all",
         _is(ops.AllToAll, triggers.negative_dimension),
         distinctive=True,
+        certain=True,
         report="jax-ml/jax#19720",
     ),
     KnownFault(
@@ -282,6 +309,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         r"error: .*attribute 'scatter_dimension' failed to satisfy",
         _is(ops.ReduceScatter, triggers.negative_dimension),
         distinctive=True,
+        certain=True,
     ),
     KnownFault(
         "ppermute-sorts-axes",
@@ -322,9 +350,9 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
     ),
     KnownFault(
         "index-vector-split-wrong",
-        "A gather or scatter goes to the wrong places, or aborts, where its index vectors are split",
+        "A gather or scatter goes to the wrong places where its index vectors are split",
         "<0.12",
-        rf"{_WRONG_VALUE}|crash: Check failed: grouped_sharding\.device_groups\.num_groups",
+        _WRONG_VALUE,
         triggers.splits_index_vectors,
     ),
     KnownFault(
@@ -336,10 +364,10 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
     ),
     KnownFault(
         "narrow-indices",
-        "The partitioner aborts on a gather or scatter with 8-bit indices",
+        "The partitioner aborts on a gather or scatter with narrow or unsigned indices",
         "<0.12",
-        r"crash: Unsupported indices type",
-        _is(ops.Windowed),
+        r"crash: (Unsupported indices type|Check failed: ShapeUtil::IsScalarWithElementType)",
+        _is(ops.Windowed, lambda site: site.operands[1].dtype not in ("s32", "s64")),
         distinctive=True,
     ),
     KnownFault(
@@ -358,6 +386,43 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         distinctive=True,
     ),
     KnownFault(
+        "grouped-convolution-summed-twice",
+        "A grouped convolution is split through its groups, and summed once for each device",
+        "<0.12",
+        rf"{_WRONG_VALUE}|error: .*to be divisible by feature_group_count",
+        _is(ops.Convolution, lambda site: site.op.feature_groups * site.op.batch_groups > 1),
+    ),
+    KnownFault(
+        "convolution-split-twice",
+        "A convolution whose operands are split in space along different axes is summed twice",
+        "<0.12",
+        _WRONG_VALUE,
+        _is(ops.Convolution, lambda site: site.partitioned and len(site.mesh.axes) > 1),
+    ),
+    KnownFault(
+        "scatter-groups-differ",
+        "The partitioner aborts on a scatter whose indices are split along two axes",
+        "<0.12",
+        r"crash: Check failed: grouped_sharding\.device_groups\.num_groups",
+        _is(ops.Windowed),
+        distinctive=True,
+    ),
+    KnownFault(
+        "complex-to-unreduced",
+        "Resharding a complex array from replicated to unreduced crashes the compiler",
+        "<0.12",
+        r"crash: killed by SIGSEGV",
+        lambda site: site.case.has_partial_sums and site.results[0].traits.kind == "complex",
+    ),
+    KnownFault(
+        "gather-of-one-window-not-clamped",
+        "A gather of a single window becomes a dynamic_slice whose start is not clamped",
+        "<0.11.2",
+        _WRONG_VALUE,
+        _is(ops.Gather, lambda site: site.operands[1].size == len(site.op.indexed_dims)),
+        report="openxla/xla#49122",
+    ),
+    KnownFault(
         "fft-layout",
         "CPU's FFT refuses the layout that a collective before or after it chose",
         "<0.12",
@@ -367,7 +432,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
     ),
     KnownFault(
         "vmap-of-partly-explicit-collective",
-        "vmap of an untiled or scattering collective fails an assertion where an explicit axis is free",
+        "A batched or transposed collective fails an assertion where an explicit axis is free",
         "<0.12",
         r"error: AssertionError in _make_lengths_same",
         _is(ops.Collective),
@@ -377,8 +442,60 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "empty-array-not-resharded",
         "An array without elements keeps its old shard shape when it is resharded",
         "<0.12",
-        r"mismatch: wrong type|error: ValueError in _value",
+        r"mismatch: wrong type|error: (ValueError in _value|AssertionError in _maybe_get_and)",
         lambda site: site.empty,
+    ),
+    KnownFault(
+        "explicit-triangular-solve",
+        "JAX's sharding rule for triangular_solve raises an AttributeError in place of its refusal",
+        "",
+        r"error: AttributeError in short_dtype_name",
+        _is(ops.TriangularSolve | ops.Cholesky),
+        distinctive=True,
+    ),
+    KnownFault(
+        "batched-scatter-combined-twice",
+        "A scatter with split batching dimensions counts its operand on several devices",
+        "<0.12",
+        _WRONG_VALUE,
+        _is(ops.Scatter, lambda site: site.partitioned and site.op.operand_batching_dims),
+    ),
+    KnownFault(
+        "packed-gather-overflows",
+        "CPU writes past the end of a buffer in a program with 4-bit integers",
+        "<0.8",
+        r"crash: killed by SIG",
+        lambda site: any(type_.traits.bits == 4 for type_ in site.results),
+        unsharded_too=True,
+    ),
+    KnownFault(
+        "unit-axis-reorder-crashes",
+        "Shardy crashes on a reshard that reorders an explicit axis of size 1",
+        "<0.8",
+        r"crash: killed by SIGSEGV",
+        lambda site: 1 in site.mesh.shape and site.mesh.named("explicit"),
+    ),
+    KnownFault(
+        "explicit-reshape-rule",
+        "JAX's sharding rule for reshape raises an IndexError on explicit axes",
+        "<0.8",
+        r"error: IndexError in _split_on_one_axis",
+        lambda site: site.mesh.named("explicit"),
+        distinctive=True,
+    ),
+    KnownFault(
+        "uneven-reshape-misplaced",
+        "A reshape whose result is split unevenly along its minor dimension misplaces elements",
+        "<0.10",
+        _WRONG_VALUE,
+        _is(ops.Reshape, lambda site: site.partitioned),
+    ),
+    KnownFault(
+        "dilated-kernel-split",
+        "A convolution is wrong where both its input and its dilated kernel are split in space",
+        "",
+        _WRONG_VALUE,
+        _is(ops.Convolution, lambda site: any(d.window_dilation > 1 for d in site.op.window)),
     ),
     KnownFault(
         "gspmd-partly-manual",

@@ -59,6 +59,11 @@ class Shrinker:
         self.reproduced = False
         self._tried = {renumbered(case).id}
 
+    @property
+    def _frozen(self) -> bool:
+        """An opaque op's results hold for its very inputs alone."""
+        return any(isinstance(step.op, ops.Opaque) for step in self.case.program.steps)
+
     def _adopts(self, candidate: Case) -> bool:
         name = renumbered(candidate).id
         if name in self._tried or not is_valid(candidate):
@@ -78,20 +83,28 @@ class Shrinker:
         effort = _effort(self.case)
         return self._first(case for case in map(pruned, candidates) if _effort(case) < effort)
 
-    def drop_steps(self, suspect: Callable[[Step], bool]) -> None:
+    def drop_steps(
+        self, suspect: Callable[[Step], bool], enough: Callable[[Case, Outcome], bool]
+    ) -> None:
         """Tries each step by itself, the suspects first, and then smaller cuts."""
         if self.case.law and not self._first(replace(side, law=None) for side in self.case.sides):
             return
-        self.case = pruned(self.case) if self._adopts(pruned(self.case)) else self.case
+        if self._frozen or enough(self.case, self.outcome):
+            return
         cuts = Cuts(self.case)
         steps = [step for step in self.case.program.steps if not isinstance(step.op, ops.Constant)]
-        steps.sort(key=lambda step: not any(map(suspect, replace(self.case.program, steps=(step,)).walk())))
+        steps.sort(
+            key=lambda step: not any(map(suspect, replace(self.case.program, steps=(step,)).walk()))
+        )
         self._smaller(case for step in steps for case in cuts.isolated(step))
         edits = (
             Cuts.fewer_outputs, Cuts.endings, Cuts.beginnings,
             Cuts.unwrappings, Cuts.region_cuts, Cuts.bypasses,
         )  # fmt: skip
-        while any(self._smaller(edit(Cuts(self.case))) for edit in edits):
+        self._first([pruned(self.case)])
+        while not enough(self.case, self.outcome) and any(
+            self._smaller(edit(Cuts(self.case))) for edit in edits
+        ):
             pass
 
     def simplify(self) -> None:
@@ -99,9 +112,9 @@ class Shrinker:
         fixed = self.case.execution == "shardy_ops"
         edits = (simplify.settings, simplify.dtypes, simplify.data) if fixed else simplify.EDITS
         before = None
-        while before != self.case and not self.case.law:
+        while before != self.case and not (self.case.law or self._frozen):
             before = self.case
             for edit in edits:
                 while self._first(edit(self.case)):
                     pass
-            self.drop_steps(lambda step: False)
+            self.drop_steps(lambda step: False, lambda case, outcome: False)

@@ -13,8 +13,14 @@ from shardcheck_oracles.data import Counting, Data, Scattered, Stored
 from shardcheck_oracles.infer import case_types, program_types
 from shardcheck_oracles.mesh import Mesh, Sharding
 from shardcheck_oracles.program import Program, Step
-from shardcheck_oracles.rewrite import map_shardings, map_steps, variants, with_item
-from shardcheck_oracles.tensor import DType, Ints, InvalidCaseError, TensorType
+from shardcheck_oracles.rewrite import (
+    annotated_values,
+    map_shardings,
+    map_steps,
+    variants,
+    with_item,
+)
+from shardcheck_oracles.tensor import DType, Ints, InvalidCaseError, TensorType, cut
 
 _SIZE_FIELDS = ("shape", "limits", "window", "lengths")
 
@@ -58,9 +64,11 @@ def _without_axis(case: Case, name: str) -> Case:
 
 
 def meshes(case: Case) -> Iterator[Case]:
-    """Fewer or shorter axes, with the dimensions that they split scaled to match, or as they are."""
+    """Fewer or shorter axes, with the dimensions that they split scaled to match, or not."""
     for index, axis in enumerate(case.mesh.axes):
-        for size in sorted({1, 2, 3, 4, axis.size // 2} & set(range(1, axis.size + (axis.size == 1)))):
+        for size in sorted(
+            {1, 2, 3, 4, axis.size // 2} & set(range(1, axis.size + (axis.size == 1)))
+        ):
             if size == 1:
                 smaller = _without_axis(case, axis.name)
             else:
@@ -69,21 +77,12 @@ def meshes(case: Case) -> Iterator[Case]:
             types = case_types(case)
             split = {
                 length
-                for value, sharding in _annotated(case)
+                for value, sharding in annotated_values(case)
                 for length, names in zip(types[value].shape, sharding.dims, strict=True)
                 if axis.name in names and length % axis.size == 0
             }
             yield refitted(_resized(smaller, {n: n // axis.size * size for n in split}))
             yield refitted(smaller)
-
-
-def _annotated(case: Case) -> Iterator[tuple[int, Sharding]]:
-    yield from zip(case.program.params, (given.sharding for given in case.inputs), strict=True)
-    yield from zip(case.program.returns, case.outputs, strict=True)
-    for step in case.program.walk():
-        yield from ((v, s) for v, s in zip(step.results, step.shardings, strict=False) if s)
-        if isinstance(step.op, ops.ShardMap):
-            yield from zip(step.operands, step.op.in_specs, strict=True)
 
 
 def _plainer(sharding: Sharding) -> Iterator[Sharding]:
@@ -125,7 +124,7 @@ def _retyped_data(data: Data, old: TensorType, new: TensorType) -> Data:
         fits = isinstance(data, Scattered) and max(-data.low, data.high) <= new.traits.capacity
         return data if fits else filler(new)
     if isinstance(data, Stored):
-        return Stored.of(data.array(old)[(*map(slice, new.shape), ...)])
+        return Stored.of(cut(data.array(old), map(slice, new.shape)))
     return data
 
 
@@ -206,7 +205,9 @@ def parameters(case: Case) -> Iterator[Case]:
 def data(case: Case) -> Iterator[Case]:
     for index, given in enumerate(case.inputs):
         if given.type.size > 1:
-            yield replace(case, inputs=with_item(case.inputs, index, replace(given, data=Counting())))
+            yield replace(
+                case, inputs=with_item(case.inputs, index, replace(given, data=Counting()))
+            )
 
 
 EDITS = (settings, meshes, shardings, parameters, shapes, dtypes, data)

@@ -1,7 +1,7 @@
 """A step together with what surrounds it, for the catalogue's conditions to look at."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case
@@ -21,7 +21,7 @@ class Site(NamedTuple):
     """The ops whose regions hold the step, outermost first."""
 
     @property
-    def op(self) -> ops.Op:
+    def op(self) -> Any:
         return self.step.op
 
     @property
@@ -55,7 +55,9 @@ def _sites(
     case: Case, types: Types, program: Program, mesh: Mesh, within: tuple[ops.Op, ...]
 ) -> Iterator[Site]:
     for step in program.steps:
-        operands, results = (tuple(map(types.__getitem__, v)) for v in (step.operands, step.results))
+        operands, results = (
+            tuple(map(types.__getitem__, v)) for v in (step.operands, step.results)
+        )
         yield Site(case, step, operands, results, mesh, within)
         inner = mesh.with_manual(step.op.axes) if isinstance(step.op, ops.ShardMap) else mesh
         for region in step.regions:

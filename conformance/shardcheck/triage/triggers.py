@@ -8,7 +8,7 @@ from shardcheck.triage.sites import Site
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.evaluate import case_values
-from shardcheck_oracles.mesh import Mesh, SubAxis
+from shardcheck_oracles.mesh import Axes, AxisRef, Mesh, SubAxis
 from shardcheck_oracles.program import Step
 from shardcheck_oracles.rewrite import map_steps
 
@@ -67,12 +67,14 @@ def shared_cut(site: Site) -> bool:
         return False
     program = site.case.program
     uses = [*program.returns, *(operand for step in program.walk() for operand in step.operands)]
-    uses += [value for step in program.walk() for region in step.regions for value in region.returns]
+    uses += [
+        value for step in program.walk() for region in step.regions for value in region.returns
+    ]
     return site.transposed or uses.count(site.step.operands[0]) > 1
 
 
 def sparse_window(site: Site) -> bool:
-    """Padding or a window that leaves a dimension with fewer elements than there are devices."""
+    """Padding or a window that leaves a dimension with no more elements than there are devices."""
     if not site.partitioned or isinstance(site.op, ops.Slice):
         return False
     if isinstance(site.op, ops.Pad):
@@ -84,7 +86,9 @@ def sparse_window(site: Site) -> bool:
     else:
         moved = [dim != ops.WindowDim() for dim in _windows(site)]
     sizes = site.results[0].shape + site.operands[0].shape * site.transposed if moved else ()
-    return any(changes and size < site.mesh.size for changes, size in zip(moved * 2, sizes, strict=False))
+    return any(
+        changes and size <= site.mesh.size for changes, size in zip(moved * 2, sizes, strict=False)
+    )
 
 
 def start_out_of_range(site: Site) -> bool:
@@ -148,7 +152,9 @@ def against_mesh_order(site: Site) -> bool:
 def _coprime_axes(mesh: Mesh) -> list[str]:
     """The smaller of each two axes whose sizes do not divide one another."""
     pairs = itertools.permutations(mesh.axes, 2)
-    return [small.name for small, large in pairs if small.size < large.size and large.size % small.size]
+    return [
+        small.name for small, large in pairs if small.size < large.size and large.size % small.size
+    ]
 
 
 def on_coprime_axes(site: Site) -> bool:
@@ -156,7 +162,7 @@ def on_coprime_axes(site: Site) -> bool:
 
 
 def off_coprime_axes(case: Case) -> Case:
-    mapping = dict.fromkeys(_coprime_axes(case.mesh), ())
+    mapping: dict[AxisRef, Axes] = dict.fromkeys(_coprime_axes(case.mesh), ())
 
     def plainer(step: Step) -> Step:
         return replace(step, shardings=tuple(s and s.renamed(mapping) for s in step.shardings))

@@ -139,7 +139,9 @@ def ragged_all_to_all(b: Builder, x: Node) -> Node:
     choose = b.choose
     axes, _, size = _scope(b, grouped=False)
     each = choose.integer(1, 2)
-    counts = np.array([choose.below(3) for _ in range(size * size * each)]).reshape(size, size, each)
+    counts = np.array([choose.below(3) for _ in range(size * size * each)]).reshape(
+        size, size, each
+    )
     sent, received = counts.reshape(size, -1), counts.swapaxes(0, 1).reshape(size, -1)
     landing = (received.cumsum(1) - received).reshape(size, size, each).swapaxes(0, 1)
     tables = (sent.cumsum(1) - sent, sent, landing.reshape(size, -1), received)

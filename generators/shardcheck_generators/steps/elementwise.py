@@ -114,7 +114,7 @@ def convert(b: Builder, x: Node) -> Node:
     # Negative values have no unsigned form, and only a float keeps a rounded value's error small.
     kinds: list[Kind] = ["complex"] if source == "complex" else ["float", "complex"]
     if x.exact and source != "complex":
-        kinds += ["signed", "bool"] + ["unsigned"] * (source in ("unsigned", "bool"))
+        kinds += ["signed", "bool"] if source in ("signed", "float") else [*INTEGERS, "bool"]
     dtype = basics.dtype(b.choose, b.draft.target, kinds)
     return b.summed(b.add(ops.Convert(dtype), x), 1)
 

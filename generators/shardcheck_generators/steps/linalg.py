@@ -64,7 +64,9 @@ def dot(b: Builder, x: Node) -> Node:
     left, right = (summed, batch), (places[: len(summed)], places[len(summed) :][: len(batch)])
     if choose.chance(0.3):
         x, y, left, right = y, x, right, left
-    op = ops.DotGeneral(_result_dtype(b, x), _precision(b, x, y), left[0], right[0], left[1], right[1])
+    op = ops.DotGeneral(
+        _result_dtype(b, x), _precision(b, x, y), left[0], right[0], left[1], right[1]
+    )
     return b.multiplied(b.add(op, x, y), x, y, math.prod(sizes(x.type, left[0])))
 
 
@@ -73,17 +75,17 @@ def convolution(b: Builder, x: Node) -> Node:
     while x.rank < 3:
         at = choose.below(x.rank + 1)
         x = b.add(ops.Reshape((*x.shape[:at], 1, *x.shape[at:])), x, sharding=False)
-    layouts = [choose.shuffled(range(x.rank)) for _ in range(3)]
-    batch, features, *space = sizes(x.type, layouts[0])
+    lhs, rhs, result = (choose.shuffled(range(x.rank)) for _ in range(3))
+    batch, features, *space = sizes(x.type, lhs)
     window = tuple(window_dim(b, size, dilated=True, negative=True) for size in space)
     feature_groups = choose.pick(basics.divisors(features)) if choose.chance(0.35) else 1
     grouped = feature_groups == 1 and not b.linear and choose.chance(0.2)
     batch_groups = choose.pick(basics.divisors(batch)) if grouped else 1
     outputs = feature_groups * batch_groups * new_size(b, 1, 3)
     kernel = [outputs, features // feature_groups, *(dim.size for dim in window)]
-    y = _other_factor(b, x.type.shaped(kernel[i] for i in np.argsort(layouts[1])))
+    y = _other_factor(b, x.type.shaped(kernel[i] for i in np.argsort(rhs)))
     op = ops.Convolution(
-        x.type.dtype, _precision(b, x, y), window, *layouts, feature_groups, batch_groups
+        x.type.dtype, _precision(b, x, y), window, lhs, rhs, result, feature_groups, batch_groups
     )
     return b.multiplied(b.add(op, x, y), x, y, math.prod(kernel[1:]))
 

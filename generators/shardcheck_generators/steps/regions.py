@@ -60,7 +60,9 @@ class ManualBuilder(Builder):
         returns = returns or [self._exit_spec(node, checked) for node in self.unused()]
         nodes, specs = zip(*returns, strict=True)
         body = self.program(nodes)
-        silent = self.hidden if not self.outer.mesh.named("manual") and self.choose.chance(0.9) else ()
+        silent = (
+            self.hidden if not self.outer.mesh.named("manual") and self.choose.chance(0.9) else ()
+        )
         op = ops.ShardMap(silent + self.axes, tuple(self.in_specs), specs, checked)
         like = [replace(node, varying=node.varying - set(self.axes)) for node in nodes]
         results = self.outer.add_many(
@@ -172,7 +174,8 @@ def while_loop(b: Builder, x: Node) -> Node:
     after = _next_carry(body, carry)
     left = body.add(ops.Binary("subtract"), left, body.constant("s32", 1))
     condition = _with_params_of(
-        body, lambda region: [region.add(ops.Compare("gt"), region.params[0], region.constant("s32", 0))]
+        body,
+        lambda region: [region.add(ops.Compare("gt"), region.params[0], region.constant("s32", 0))],
     )
     regions = (condition, body.program([left, after]))
     like = [counter, _after_trips(b, x, after, trips)]
@@ -222,7 +225,13 @@ def _shallow(b: Builder, x: Node) -> bool:
 
 
 RECIPES: tuple[Recipe, ...] = (
-    Recipe(shard_map, 5, linear=True, continuous=True, when=lambda b, x: _shallow(b, x) and bool(b.free_axes)),
+    Recipe(
+        shard_map,
+        5,
+        linear=True,
+        continuous=True,
+        when=lambda b, x: _shallow(b, x) and bool(b.free_axes),
+    ),
     Recipe(while_loop, 0.8, when=_shallow),
     Recipe(scan, 0.8, basics.NUMBERS, linear=True, when=_shallow),
     Recipe(cond, 0.6, linear=True, when=_shallow),

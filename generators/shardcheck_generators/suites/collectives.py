@@ -23,7 +23,9 @@ def collective(recipe: Recipe | None, choose: Choices, target: Target) -> Case:
     if recipe:
         start = body.pool[0]
         if not recipe.accepts(body, start):
-            start = body.fresh(x.type.typed("f32" if dtype in EXOTIC_DTYPES else dtype).shaped((2, 3)))
+            start = body.fresh(
+                x.type.typed("f32" if dtype in EXOTIC_DTYPES else dtype).shaped((2, 3))
+            )
         growth.apply(body, recipe, start)
     more = choose.weighted((0, 1), (2, 1)) if recipe else choose.integer(2, 5)
     growth.grow(body, collectives.RECIPES, more)

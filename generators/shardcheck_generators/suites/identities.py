@@ -55,7 +55,9 @@ def _setting(choose: Choices, target: Target, law: LawDefinition, route: Route) 
     detour = basics.fitting_sharding(choose, shape, mesh, rest)
     order = choose.shuffled(mesh.devices)
     order = mesh.devices[::-1] if order == mesh.devices else order
-    return Setting(mesh, type_, base, a, b, c, d, e, order, detour, data.seed, data.low, data.high)
+    show = route != "reshard" or not choose.chance(0.5)
+    values = (data.seed, data.low, data.high)
+    return Setting(mesh, type_, base, a, b, c, d, e, order, detour, show, *values)
 
 
 def with_sub_axes(case: Case, first: int) -> Case:

@@ -25,10 +25,14 @@ def _chain(
     placement: Placement = "device_put",
 ) -> Case:
     """Moves one input through these shardings, and judges every array that is still alive."""
-    counts = tuple(math.lcm(*each) for each in zip(*(s.counts(mesh) for s in shardings), strict=True))
+    counts = tuple(
+        math.lcm(*each) for each in zip(*(s.counts(mesh) for s in shardings), strict=True)
+    )
     sums = any(sharding.unreduced for sharding in shardings)
     dtype = basics.dtype(choose, target, basics.NUMBERS if sums else basics.ANY_KIND)
-    type_ = TensorType("f32" if sums and dtype in EXOTIC_DTYPES else dtype, basics.shape(choose, counts))
+    type_ = TensorType(
+        "f32" if sums and dtype in EXOTIC_DTYPES else dtype, basics.shape(choose, counts)
+    )
     bound = type_.traits.capacity / mesh.extent(shardings[0].unreduced)
     specials = not sums and choose.chance(0.3)
     data = basics.data(basics.seed(choose), type_.dtype, bound, specials=specials)

@@ -18,7 +18,9 @@ def new_builder(choose: Choices, target: Target, *, real_axes: int = 1) -> Build
     """Each case switches some features off, so that the rest meet often."""
     mesh = basics.mesh(choose, target, basics.axis_kinds(choose), real_axes=real_axes)
     annotating = choose.pick((0.5, 0, 0.2, 0.9))
-    return Builder(Draft(choose, target, mesh, annotating, not choose.chance(0.2), choose.chance(0.15)))
+    return Builder(
+        Draft(choose, target, mesh, annotating, not choose.chance(0.2), choose.chance(0.15))
+    )
 
 
 def finished(b: Builder, suite: str, topic: str, returns: list[Node]) -> Case:

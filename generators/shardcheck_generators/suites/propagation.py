@@ -71,10 +71,14 @@ def annotations(choose: Choices, target: Target) -> Case:
 def open_dimensions(choose: Choices, target: Target) -> Case:
     b = _builder(choose, target, 0)
     x = first_input(b, "f32", least_rank=1, most_rank=4)
-    op = ops.Transpose(choose.shuffled(range(x.rank))) if choose.chance(0.5) else ops.Unary("negate")
+    op = (
+        ops.Transpose(choose.shuffled(range(x.rank))) if choose.chance(0.5) else ops.Unary("negate")
+    )
     wide_open = replace(Sharding.replicated(x.rank), open_dims=tuple(range(x.rank)))
     case = _module(b, "open_dimensions", [b.add(op, x, sharding=wide_open)])
-    return maybe_with_sub_axes(choose, target, replace(case, outputs=(Sharding.replicated(x.rank),)))
+    return maybe_with_sub_axes(
+        choose, target, replace(case, outputs=(Sharding.replicated(x.rank),))
+    )
 
 
 def priorities(choose: Choices, target: Target) -> Case:

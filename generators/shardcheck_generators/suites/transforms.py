@@ -60,23 +60,27 @@ def _derivative(b: Builder, x: Node, inner: Body, *, reverse: bool, squared: boo
     like = [b.summed(result, 4 * result.type.size if reverse else 1)]
     program = body.program([result])
     typed = x.sharding and x.sharding.reduced
-    (node,) = b.add_many(op, seed, x, *body.captured, regions=(program,), like=like, sharding=not typed)
+    (node,) = b.add_many(
+        op, seed, x, *body.captured, regions=(program,), like=like, sharding=not typed
+    )
     return node
 
 
 def derivative(topic: str, choose: Choices, target: Target) -> Case:
     b = new_builder(choose, target)
     x = first_input(b, "f32", least_rank=1, most_rank=3, limit=_DIFFERENTIATED_ELEMENTS)
-    inner = _collectives if topic.endswith("collectives") else _graph
+    inner: Body = _collectives if topic.endswith("collectives") else _graph
     if topic == "remat" or choose.chance(0.1):
         inner = _rematerialized(inner)
     reverse = not topic.startswith("jvp")
-    result = _derivative(b, x, inner, reverse=reverse, squared=topic == "remat" or choose.chance(0.15))
+    result = _derivative(
+        b, x, inner, reverse=reverse, squared=topic == "remat" or choose.chance(0.15)
+    )
     return finished(b, "transforms", topic, [result])
 
 
 def block_gradient(choose: Choices, target: Target) -> Case:
-    """The gradient of a weight; on explicit axes it may be `reduced`, and its gradient unreduced."""
+    """On explicit axes the weight may be `reduced`, and its gradient unreduced."""
     b = new_builder(choose, target, real_axes=2)
     if not target.fixed_mesh and choose.chance(0.5):
         axes = tuple(structs.replace(axis, kind="explicit") for axis in b.mesh.axes)
@@ -87,7 +91,9 @@ def block_gradient(choose: Choices, target: Target) -> Case:
     spare = [axis for axis in b.mesh.named("explicit") if axis not in weight.sharding.splitting]
     if spare and not b.mesh.named("auto") and choose.chance(0.25):
         weight = b.reshard(weight, structs.replace(weight.sharding, reduced=tuple(spare)))
-    result = _derivative(b, weight, lambda body, w: block(body, plan, w), reverse=True, squared=False)
+    result = _derivative(
+        b, weight, lambda body, w: block(body, plan, w), reverse=True, squared=False
+    )
     if weight.sharding and weight.sharding.reduced:
         pending = Sharding(weight.sharding.dims, unreduced=weight.sharding.reduced)
         result = replace(result, sharding=pending)
@@ -105,7 +111,9 @@ def vmap(topic: str, choose: Choices, target: Target) -> Case:
     sharding = basics.sharding(choose, rank, body.free_axes)
     shape = basics.shape(choose, sharding.counts(b.mesh), limit=64, edges=False)
     dim, batch = choose.below(rank + 1), b.mesh.extent(spmd_axes) * choose.integer(1, 3)
-    whole = TensorType("f32" if dtype in EXOTIC_DTYPES else dtype, (*shape[:dim], batch, *shape[dim:]))
+    whole = TensorType(
+        "f32" if dtype in EXOTIC_DTYPES else dtype, (*shape[:dim], batch, *shape[dim:])
+    )
     split = Sharding((*sharding.dims[:dim], spmd_axes, *sharding.dims[dim:]))
     x = b.fresh(whole, sharding=split if b.explicit or choose.chance(0.6) else None)
     row = replace(body.param(x, whole.shaped(shape)), sharding=sharding)

@@ -9,7 +9,16 @@ from shardcheck_oracles import bounds
 from shardcheck_oracles.bounds import Combiner, Slack, Value, all_exact, magnitude, total
 from shardcheck_oracles.ops.base import Op, require_alike
 from shardcheck_oracles.ops.reduction import reduced
-from shardcheck_oracles.tensor import Array, Ints, TensorType, narrow, require, traits_of, widen
+from shardcheck_oracles.tensor import (
+    Array,
+    Ints,
+    TensorType,
+    cut,
+    narrow,
+    require,
+    traits_of,
+    widen,
+)
 
 Members = Sequence[Array]
 
@@ -37,7 +46,9 @@ def _dim(dim: int, rank: int) -> int:
 def _split_type(operand: TensorType, dim: int, size: int, tiled: bool) -> TensorType:
     dim = _dim(dim, operand.rank)
     length = operand.shape[dim]
-    require(length % size == 0 if tiled else length == size, f"{operand} does not split {size} ways")
+    require(
+        length % size == 0 if tiled else length == size, f"{operand} does not split {size} ways"
+    )
     if tiled:
         return operand.resized(dim, length // size)
     return operand.shaped(operand.shape[:dim] + operand.shape[dim + 1 :])
@@ -53,7 +64,7 @@ def _joined_type(part: TensorType, dim: int, size: int, tiled: bool) -> TensorTy
 def _split(operand: Array, dim: int, size: int, tiled: bool) -> list[Array]:
     step, before = operand.shape[dim] // size, (slice(None),) * (dim % operand.ndim)
     places = [slice(i * step, (i + 1) * step) if tiled else i for i in range(size)]
-    return [operand[(*before, place, ...)] for place in places]
+    return [cut(operand, (*before, place)) for place in places]
 
 
 def _join(parts: Members, dim: int, tiled: bool) -> Array:
@@ -194,7 +205,9 @@ class RaggedAllToAll(Collective, frozen=True):
         written = [np.zeros(len(member), bool) for member in output]
         each = len(send_sizes[0]) // size
         for source in range(size):
-            runs = zip(input_offsets[source], send_sizes[source], output_offsets[source], strict=True)
+            runs = zip(
+                input_offsets[source], send_sizes[source], output_offsets[source], strict=True
+            )
             for run, (start, count, offset) in enumerate(runs):
                 target, rows = run // each, slice(offset, offset + count)
                 require(receive_sizes[target][source * each + run % each] == count, "sizes differ")

@@ -8,7 +8,7 @@ import numpy as np
 from shardcheck_oracles import bounds
 from shardcheck_oracles.bounds import Combiner, Slack, Value, all_exact, total, undefined_where
 from shardcheck_oracles.ops.base import Movement, Op, others, require_dims, require_per_dim, sizes
-from shardcheck_oracles.tensor import Array, Ints, TensorType, narrow, require, widen
+from shardcheck_oracles.tensor import Array, Ints, TensorType, cut, narrow, require, widen
 
 FILL_VALUE = 1
 """What a gather in `fill` mode gives for a slice that is out of range."""
@@ -52,7 +52,7 @@ class DynamicSlice(Movement, frozen=True):
         return operand.shaped(self.shape)
 
     def reference(self, operand: Array, *starts: Array) -> Array:
-        return operand[(*_clamped(operand.shape, self.shape, starts, self.wrap), ...)]
+        return cut(operand, _clamped(operand.shape, self.shape, starts, self.wrap))
 
 
 class DynamicUpdateSlice(Movement, frozen=True):
@@ -166,8 +166,8 @@ class Gather(Windowed, frozen=True):
             return None
         place, fits, _ = self._locate(operand.array.shape, indices.array, self.window)
         moved = operand.spread.reshape(-1)[place]
-        outside = {"clip": moved, "fill": 0.0, "promise_in_bounds": np.inf}[self.mode]
-        return np.where(fits, moved, outside)
+        outside = 0.0 if self.mode == "fill" else np.inf
+        return np.asarray(np.where(fits | (self.mode == "clip"), moved, outside))
 
 
 class Scatter(Windowed, frozen=True):

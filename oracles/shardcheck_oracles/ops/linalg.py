@@ -51,7 +51,7 @@ class Product(Op, frozen=True):
     def product(self, lhs: Array, rhs: Array) -> Array:
         raise NotImplementedError
 
-    def terms(self, rhs: Array) -> int:
+    def terms(self, rhs: Array | TensorType) -> int:
         raise NotImplementedError
 
     def reference(self, lhs: Array, rhs: Array) -> Array:
@@ -108,7 +108,7 @@ class DotGeneral(Product, frozen=True):
         shape = sizes(lhs, self.lhs_batching + rows) + sizes(rhs, columns)
         return np.asarray(left @ right).reshape(shape)
 
-    def terms(self, rhs: Array) -> int:
+    def terms(self, rhs: Array | TensorType) -> int:
         return math.prod(sizes(rhs, self.rhs_contracting))
 
 
@@ -152,9 +152,9 @@ class Convolution(Product, frozen=True):
                 strict=True,
             )
         ]
-        return np.concatenate(parts, 1).transpose(np.argsort(self.result_layout))
+        return np.concatenate(parts, 1).transpose(np.argsort(self.result_layout).tolist())
 
-    def terms(self, rhs: Array) -> int:
+    def terms(self, rhs: Array | TensorType) -> int:
         return math.prod(sizes(rhs, self.rhs_layout[1:]))
 
 

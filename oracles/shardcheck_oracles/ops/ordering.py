@@ -67,6 +67,15 @@ class TopK(Op, frozen=True):
     def slack(self, operands: Sequence[Value], result: Any) -> tuple[Slack, Slack]:
         (operand,) = operands
         rows = _unordered_rows(operand, -1)
+        if operand.slack is not None:
+            # Errors that are smaller than every gap among the best leave the order as it is.
+            worst = operand.slack.max(-1, keepdims=True)
+            best = -np.sort(-widen(operand.array) * 1.0, -1)[..., : self.k + 1]
+            clear = (-np.diff(best) > 2 * worst).all(-1, keepdims=True) & np.isfinite(
+                operand.array * 1.0
+            ).all(-1, keepdims=True)
+            rows = np.where(clear, 0, rows)
+            return rows + worst, rows
         if not traits_of(operand.array).rounds:
             return rows, rows
         # Backends disagree on whether -0.0 ties with 0.0.

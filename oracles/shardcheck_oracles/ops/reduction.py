@@ -20,7 +20,7 @@ from shardcheck_oracles.ops.base import (
     sizes,
 )
 from shardcheck_oracles.ops.shape import padded, padded_size
-from shardcheck_oracles.tensor import Array, Ints, TensorType, narrow, require, widen
+from shardcheck_oracles.tensor import Array, Ints, TensorType, cut, narrow, require, widen
 
 
 def reduced(kind: Combiner, operand: Array, dims: Ints) -> Array:
@@ -133,7 +133,7 @@ def slide(operand: Array, fill: Any, window: Sequence[WindowDim]) -> Array:
     base = padded(operand, fill, tuple((d.low, d.high, d.base_dilation - 1) for d in window))
     view = sliding_window_view(base, tuple(dim.reach for dim in window))
     steps = [dim.stride for dim in window] + [dim.window_dilation for dim in window]
-    return view[(*(slice(None, None, step) for step in steps), ...)]
+    return cut(view, (slice(None, None, step) for step in steps))
 
 
 def _slid_type(operand: TensorType, window: Sequence[WindowDim]) -> TensorType:
@@ -198,6 +198,8 @@ class SelectAndScatter(Op, frozen=True):
             return np.array(np.inf)
         places, tied = self._select(operand.array)
         terms = math.prod(dim.size for dim in self.window)
-        own = bounds.combined(lambda _, x: self._add(result.shape, places, x), "add", [source], terms)
+        own = bounds.combined(
+            lambda _, x: self._add(result.shape, places, x), "add", [source], terms
+        )
         ties = np.isin(np.arange(result.size), tied).reshape(result.shape)
         return total(own, undefined_where(ties))

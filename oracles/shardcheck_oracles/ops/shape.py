@@ -14,7 +14,7 @@ from shardcheck_oracles.ops.base import (
     require_per_dim,
     sizes,
 )
-from shardcheck_oracles.tensor import NUMPY, Array, Ints, TensorType, narrow, require
+from shardcheck_oracles.tensor import NUMPY, Array, Ints, TensorType, cut, narrow, require
 
 Via = Literal[
     "reshard", "device_put", "jit",
@@ -158,7 +158,7 @@ class Slice(Movement, frozen=True):
         return operand.shaped(len(range(*span)) for span in spans)
 
     def reference(self, operand: Array) -> Array:
-        return operand[(*map(slice, self.starts, self.limits, self.strides), ...)]
+        return cut(operand, map(slice, self.starts, self.limits, self.strides))
 
 
 def padded_size(size: int, low: int, high: int, interior: int) -> int:
@@ -175,7 +175,7 @@ def padded(operand: Array, value: Any, config: tuple[tuple[int, int, int], ...])
         sources.append(slice(first, last))
         targets.append(slice(low + first * step, low + last * step, step))
     result = np.full(shape, value, operand.dtype)
-    kept = operand[(*sources, ...)]
+    kept = cut(operand, sources)
     if kept.size:
         result[tuple(targets)] = kept
     return result

@@ -1,0 +1,47 @@
+"""What the benchmarks share: CPU time over all processes, and the plain loop."""
+
+import os
+import random
+import resource
+import tempfile
+from pathlib import Path
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+from shardcheck import store
+from shardcheck.backends import Backend
+from shardcheck.options import BackendOptions
+from shardcheck.session import Session
+from shardcheck_oracles import coverage
+
+
+def cpu_seconds():
+    """Workers count once they have ended."""
+    whose = (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+    return sum(usage.ru_utime + usage.ru_stime for usage in map(resource.getrusage, whose))
+
+
+def fresh_seed():
+    return random.SystemRandom().randrange(1 << 30)
+
+
+def scratch():
+    return Path(tempfile.mkdtemp(prefix="shardcheck-benchmark-"))
+
+
+def new_session(backend, command, *, strict=False):
+    summary = backend.summary(command, None, strict=strict)
+    return Session(backend, store.RunWriter(scratch(), summary))
+
+
+def plain_loop(cases):
+    """Compiles, runs and compares one case at a time, with no triage.
+
+    It gets our quick restarts after an abort for free. Gives its CPU time and its coverage.
+    """
+    started, features = cpu_seconds(), set()
+    with Backend(BackendOptions("cpu")) as backend:
+        for case in cases(backend.target):
+            outcome = backend.first.judged(case)
+            features |= coverage.features(coverage.uses(case), outcome.witnesses)
+    return cpu_seconds() - started, features

@@ -1,0 +1,1 @@
+"""Turns what users already have into ordinary cases."""

@@ -1,0 +1,1 @@
+"""SimGrid's time-independent MPI traces."""

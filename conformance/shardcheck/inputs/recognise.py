@@ -1,0 +1,51 @@
+"""Tells the kinds of input apart by their content."""
+
+import re
+from pathlib import Path
+
+from shardcheck import formats
+from shardcheck.errors import UsageError
+from shardcheck.inputs import orbax
+from shardcheck.inputs.modules import parsing
+from shardcheck.inputs.modules.cases import module_workload
+from shardcheck.inputs.mpi import replay, trace
+from shardcheck.inputs.workload import MAX_FILE_BYTES, Workload
+
+_KINDS = "an HLO or StableHLO module, an MPI trace, or an Orbax checkpoint or _sharding file"
+_MLIR_BYTECODE = b"ML\xefR"
+
+
+def _read_folder(folder: Path) -> Workload:
+    if sharding := orbax.find_sharding_file(folder):
+        return orbax.workload(formats.read_text(sharding), sharding)
+    files = sorted(p for p in folder.iterdir() if p.is_file() and not p.name.startswith("."))
+    if sum(path.stat().st_size for path in files) > MAX_FILE_BYTES:
+        raise UsageError(f"{folder} is over the limit of {MAX_FILE_BYTES >> 20} MB")
+    texts = {path: formats.read_text(path, MAX_FILE_BYTES) for path in files}
+    traces = {path: text for path, text in texts.items() if trace.looks_like_trace(text)}
+    if not traces:
+        raise UsageError(f"{folder} holds neither an Orbax _sharding file nor MPI traces")
+    return replay.workload(trace.read(traces))
+
+
+def read_input(path: Path) -> Workload:
+    if path.is_dir():
+        return _read_folder(path)
+    with path.open("rb") as file:
+        if file.read(4) == _MLIR_BYTECODE:
+            raise UsageError(f"{path} is MLIR bytecode; give the module as text")
+    text = formats.read_text(path, MAX_FILE_BYTES)
+    if not text.strip():
+        raise UsageError(f"{path} is empty")
+    if "\0" in text:
+        raise UsageError(f"{path} is binary, and not {_KINDS}")
+    if re.search(r"^\W*HloModule\s", text, re.M):
+        return module_workload(parsing.parse(text, "hlo", path), path.name)
+    if re.search(r"^\s*(module\b.*\{|func\.func\b|\"builtin\.module\")", text, re.M):
+        return module_workload(parsing.parse(text, "mlir", path), path.name)
+    if "sharding_type" in text or path.name == "_sharding":
+        return orbax.workload(text, path)
+    if trace.looks_like_trace(text):
+        return replay.workload(trace.read({path: text}))
+    hint = "; run it with shardcheck replay" if '"program"' in text else ""
+    raise UsageError(f"{path} is not {_KINDS}{hint}")

@@ -1,0 +1,27 @@
+"""What every kind of input is read into."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from shardcheck.checker import Checker
+from shardcheck_oracles.case import Case
+
+MAX_FILE_BYTES = 512 << 20
+DEFAULT_MEMORY = 4 << 30
+
+
+class Context(NamedTuple):
+    checker: Checker
+    memory: int
+    note: Callable[[str], None]
+    """Tells the user what was scaled, emulated, inferred or left out."""
+
+    @property
+    def devices(self) -> int:
+        return self.checker.environment.devices
+
+
+class Workload(NamedTuple):
+    devices: int
+    """How many the input was written for."""
+    cases: Callable[[Context], Iterator[Case]]

@@ -1,0 +1,33 @@
+"""Runs cases on a backend with a planted fault, until one of them shows it."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from shardcheck.backends import Backend
+from shardcheck.options import BackendOptions
+from shardcheck_oracles.case import Case
+from shardcheck_oracles.outcome import Verdict
+
+HANG_SECONDS = 5.0
+
+
+class Catch(NamedTuple):
+    cases: int
+    suite: str
+    topic: str
+    verdict: Verdict
+
+
+def first_catch(
+    options: BackendOptions, fault: str, cases: Iterable[Case], stock: Backend
+) -> Catch | None:
+    """A failure counts only if the same backend passes the case without the fault."""
+    hasty = replace(options, planted=fault, timeout=min(options.timeout, HANG_SECONDS))
+    with Backend(hasty) as planted:
+        for count, case in enumerate(cases, 1):
+            ran, outcome = planted.first.check(case)
+            if outcome.failed and not stock.first.judged(ran).failed:
+                return Catch(count, case.suite, case.topic, outcome.verdict)
+    return None

@@ -1,0 +1,1 @@
+"""The must-pass list, and the bundle that records a run of it."""

@@ -1,0 +1,1 @@
+"""The suites as pytest items: `pytest --pyargs shardcheck.suite`."""
