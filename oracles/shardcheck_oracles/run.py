@@ -104,7 +104,7 @@ class Finding(Struct, frozen=True):
     def cause(self) -> tuple[object, ...]:
         """Findings with equal causes are merged."""
         if self.known:
-            return (self.known,)
+            return (self.known, self.verdict)
         culprits = frozenset(self.ops) if self.recurs and self.shrunk else None
         return (self.outcome.symptom, culprits, self.waiver)
 

@@ -170,9 +170,9 @@ def workload(text: str, path: Path) -> Workload:
 def _affordable(layout: Layout, context: Context) -> TensorType:
     counts = layout.sharding.counts(layout.mesh)
     if layout.type is None:
-        return TensorType(
-            "f32", tuple(layout.mesh.size * (2 + dim % 2) for dim in range(len(counts)))
-        )
+        # The last two dimensions can take any other layout's axes.
+        counts = tuple(layout.mesh.size if d >= len(counts) - 2 else n for d, n in enumerate(counts))
+        return TensorType("f32", tuple(count * (2 + d % 2) for d, count in enumerate(counts)))
     type_ = layout.type
     while type_.nbytes > context.memory // _SHARE_OF_MEMORY:
         dim = max(range(type_.rank), key=lambda d: type_.shape[d] // counts[d])

@@ -87,7 +87,7 @@ def collective_source(op: ops.AnyCollective, args: Sequence[str]) -> str:
         case ops.CollectivePermute():
             return f"lax.ppermute({start}, {list(op.pairs)})"
         case ops.CollectiveBroadcast():
-            return f"lax.pbroadcast({start}, {op.source})"
+            return f"lax.pbroadcast({args[0]}, {op.axes}, {op.source})"
         case ops.AxisIndex():
             return f"lax.axis_index({start})"
         case ops.RaggedAllToAll():

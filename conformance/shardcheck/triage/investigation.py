@@ -54,7 +54,8 @@ class Investigation:
         }
         names = set(case.program.op_names())
         for finding in self.seen():
-            if finding.known in distinctive and self.bench.builtin_cpu(case, outcome) == "wrong":
+            alike = finding.verdict == outcome.verdict
+            if alike and finding.known in distinctive and self.bench.builtin_cpu(case, outcome) == "wrong":
                 return finding, distinctive[finding.known]
             # A backend that breaks a common op fails many cases.
             attested = (
@@ -115,7 +116,7 @@ class Investigation:
 
     def _is_familiar(self, case: Case, outcome: Outcome) -> bool:
         """Whether nothing is left but one step that fits a fault which has been shrunk before."""
-        known = {finding.known for finding in self.seen()}
+        known = {finding.known for finding in self.seen() if finding.verdict == outcome.verdict}
         fitting = self._suspicions(case, outcome)
         top_level = replace(
             case.program, steps=tuple(replace(s, regions=()) for s in case.program.steps)

@@ -82,13 +82,21 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         triggers.interior_pad,
     ),
     KnownFault(
+        "rotation-reshapes-shared-value",
+        "Concatenating a piece of a split value changes the shape that its other users see",
+        "",
+        rf"{_WRONG_SHAPE}|error: INVALID_ARGUMENT: (?!during)",
+        triggers.concatenated_shared_cut,
+        steps=8,
+        report="jax-ml/jax#39301",
+    ),
+    KnownFault(
         "slice-reshapes-shared-value",
         "Slicing a split value changes the shape that its other users see",
         "",
         rf"{_WRONG_SHAPE}|{_WRONG_VALUE}|error: INVALID_ARGUMENT: (?!during)",
         triggers.shared_cut,
-        steps=8,
-        report="jax-ml/jax#39301",
+        steps=3,
     ),
     KnownFault(
         "negative-pad-wrong-shape",
@@ -133,7 +141,8 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "",
         _WRONG_VALUE,
         lambda site: (
-            triggers.start_out_of_range(site)
+            site.partitioned
+            and triggers.start_out_of_range(site)
             and (isinstance(site.op, ops.DynamicUpdateSlice) or site.transposed)
         ),
     ),
@@ -367,7 +376,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "The partitioner aborts on a gather or scatter with narrow or unsigned indices",
         "<0.12",
         r"crash: (Unsupported indices type|Check failed: ShapeUtil::IsScalarWithElementType)",
-        _is(ops.Windowed, lambda site: site.operands[1].dtype not in ("s32", "s64")),
+        triggers.narrow_indices,
         distinctive=True,
     ),
     KnownFault(
@@ -389,7 +398,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "grouped-convolution-summed-twice",
         "A grouped convolution is split through its groups, and summed once for each device",
         "<0.12",
-        rf"{_WRONG_VALUE}|error: .*to be divisible by feature_group_count",
+        rf"{_WRONG_VALUE}|error: INVALID_ARGUMENT: Expected .*(feature_group_count|batch group count)",
         _is(ops.Convolution, lambda site: site.op.feature_groups * site.op.batch_groups > 1),
     ),
     KnownFault(
@@ -477,9 +486,9 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
     ),
     KnownFault(
         "explicit-reshape-rule",
-        "JAX's sharding rule for reshape raises an IndexError on explicit axes",
-        "<0.8",
-        r"error: IndexError in _split_on_one_axis",
+        "JAX's sharding rule for reshape fails on explicit axes next to dimensions of size 1",
+        "",
+        r"error: \w+Error in _split_on_one_axis",
         lambda site: site.mesh.named("explicit"),
         distinctive=True,
     ),

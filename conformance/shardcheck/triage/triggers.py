@@ -58,7 +58,7 @@ def has_halo(site: Site) -> bool:
 def _cuts(site: Site) -> bool:
     if site.transposed and isinstance(site.op, ops.Concatenate):
         return True
-    return site.partitioned and (isinstance(site.op, ops.Slice) or negative_pad(site))
+    return site.partitioned and (isinstance(site.op, ops.Slice | ops.DynamicSlice) or negative_pad(site))
 
 
 def shared_cut(site: Site) -> bool:
@@ -71,6 +71,18 @@ def shared_cut(site: Site) -> bool:
         value for step in program.walk() for region in step.regions for value in region.returns
     ]
     return site.transposed or uses.count(site.step.operands[0]) > 1
+
+
+def concatenated_shared_cut(site: Site) -> bool:
+    joined = (s for s in site.case.program.walk() if isinstance(s.op, ops.Concatenate))
+    return shared_cut(site) and any(site.step.results[0] in step.operands for step in joined)
+
+
+def narrow_indices(site: Site) -> bool:
+    """A batched dynamic slice becomes a gather."""
+    indexed = isinstance(site.op, ops.Windowed | ops.DynamicSlice | ops.DynamicUpdateSlice)
+    indices = site.operands[1 if isinstance(site.op, ops.Windowed) else -1] if indexed else None
+    return bool(indices and indices.dtype not in ("s32", "s64"))
 
 
 def sparse_window(site: Site) -> bool:
@@ -93,7 +105,7 @@ def sparse_window(site: Site) -> bool:
 
 def start_out_of_range(site: Site) -> bool:
     """Whether a dynamic slice or update must clamp. Inside a region, it is taken to."""
-    if not isinstance(site.op, ops.DynamicSlice | ops.DynamicUpdateSlice) or not site.partitioned:
+    if not isinstance(site.op, ops.DynamicSlice | ops.DynamicUpdateSlice):
         return False
     if site.within:
         return True

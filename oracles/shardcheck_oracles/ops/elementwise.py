@@ -209,10 +209,10 @@ class Binary(Elementwise, frozen=True):
             return total(moved, own, undefined_where((rhs.spread > 0) & ~np.isfinite(ideal)))
         if self.kind == "power" and kind.kind == "float":
             ideal = x**y
-            ends = [(x + sign * lhs.spread) ** y for sign in (-1, 1)]
-            moved = np.where(lhs.spread > 0, abs(ends[0] - ideal) + abs(ends[1] - ideal), 0)
+            ends = [(x + i * lhs.spread) ** (y + j * rhs.spread) for i in (-1, 1) for j in (-1, 1)]
+            moved = np.where(lhs.spread + rhs.spread > 0, np.max(abs(ends - ideal), 0), 0)
             own = _approximation(result, magnitude(ideal) * (1 + abs(y)))
-            return total(moved, own, _overflowed(ideal, result), undefined_where(rhs.spread > 0))
+            return total(moved, own, _overflowed(ideal, result))
         spoiled = None if carried is None else undefined_where(carried > 0)
         if self.kind in ("divide", "remainder") and kind.integral:
             overflow = (x == kind.lowest) & (y.astype(float) == -1)

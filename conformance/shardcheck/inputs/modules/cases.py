@@ -16,17 +16,18 @@ from shardcheck.inputs.workload import Context, Workload
 from shardcheck_oracles import ops
 from shardcheck_oracles.bounds import magnitude
 from shardcheck_oracles.case import Case, Input
-from shardcheck_oracles.data import Counting
+from shardcheck_oracles.data import Counting, Stored
 from shardcheck_oracles.evaluate import expected_outputs
 from shardcheck_oracles.infer import case_types, program_types
 from shardcheck_oracles.mesh import Sharding
 from shardcheck_oracles.outcome import Witness
 from shardcheck_oracles.program import Program, Step
 from shardcheck_oracles.rewrite import map_steps, renumbered
-from shardcheck_oracles.tensor import InvalidCaseError
+from shardcheck_oracles.tensor import InvalidCaseError, TensorType
 
 _SMALL_ENOUGH = 1 << 16
 """Elements. A case with no more than this keeps its true sizes."""
+_COUNTER, _TRIPS = TensorType("s32", ()), 2
 _BYTES_PER_ELEMENT = 64
 """Of the budget, for each element of each value: the oracle keeps all of them, with slack."""
 
@@ -127,6 +128,25 @@ def widest(case: Case, context: Context) -> Case:
     return values.promoted(case, "f64" if "f64" in context.checker.environment.dtypes else "f32")
 
 
+def _with_short_loops(case: Case, context: Context) -> Case:
+    """Error bounds multiply from layer to layer, and after a few they would let anything pass."""
+
+    def limited(step: Step) -> Step:
+        op = step.op
+        if isinstance(op, ops.Constant) and op.type == _COUNTER and op.reference() > _TRIPS:
+            context.note(f"In the whole module, counted loops stop after {_TRIPS} trips.")
+            return replace(step, op=ops.Constant(_COUNTER, Stored.of(np.array(_TRIPS, np.int32))))
+        return step
+
+    def shortened(step: Step) -> Step:
+        if not isinstance(step.op, ops.While):
+            return step
+        condition, body = step.regions
+        return replace(step, regions=(replace(condition, steps=tuple(map(limited, condition.steps))), body))
+
+    return map_steps(case, shortened)
+
+
 def _whole(module: Module, context: Context) -> Iterator[Case]:
     small = fitted(module.case, context)
     if small is None:
@@ -135,7 +155,7 @@ def _whole(module: Module, context: Context) -> Iterator[Case]:
         )
         return
     try:
-        case = values.with_model_data(widest(small, context))
+        case = values.with_model_data(widest(_with_short_loops(small, context), context))
         case_types(case)
         wanted = [value for value in expected_outputs(case) if value.array.size]
     except InvalidCaseError as error:

@@ -65,11 +65,13 @@ def with_exact_data(case: Case) -> Case:
     """For a case of one step: small integers, for which the op is exact if it can be."""
     step, types = case.program.steps[-1], program_types(case)
     moved = {each.operands[0]: each.results[0] for each in case.program.steps[:-1] if each.operands}
+    places = {operand: place for place, operand in enumerate(step.operands)}
     inputs = tuple(
-        replace(given, data=_exact_data(step, step.operands.index(moved.get(value, value)), types))
+        replace(given, data=_exact_data(step, places[moved.get(value, value)], types))
         for value, given in zip(case.program.params, case.inputs, strict=True)
+        if moved.get(value, value) in places
     )
-    return replace(case, inputs=inputs)
+    return replace(case, inputs=inputs or case.inputs)
 
 
 def _feeding_products(program: Program, signed: set[int]) -> None:
@@ -99,9 +101,11 @@ def _model_data(case: Case, seed: int) -> Iterator[Data]:
         if not type_.traits.rounds:
             yield _clipped(own_seed, type_, 0, longest if seed else 3)
         elif value in signed:
-            yield Scattered(own_seed, -(2**bits), 2**bits, fraction_bits=bits + 1)
+            # Error bounds grow with the sum of a row's magnitudes, so that is kept near 1.
+            smaller = min(max(type_.shape, default=1).bit_length() - 1, 6)
+            yield Scattered(own_seed, -(2**bits), 2**bits, fraction_bits=bits + smaller)
         else:  # Scales and optimizer moments must be positive.
-            yield Scattered(own_seed, 2**bits // 2, 2**bits, fraction_bits=bits)
+            yield Scattered(own_seed, 2**bits // 16 + 1, 2**bits, fraction_bits=bits)
 
 
 def with_model_data(case: Case, seed: int = 0) -> Case:

@@ -1,7 +1,7 @@
 """Each distinct step of a trace as a `shard_map` with a device for each rank."""
 
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
 
@@ -129,7 +129,7 @@ def step_case(
 def _supports(context: Context, action: str, **native: bool) -> bool:
     counts = np.ones((2, 2), int) * ([[1], [0]] if action == "bcast" else 1)
     probe = step_case(Exchange(action, (), "s32"), counts, **native)
-    return context.checker.judged(probe).verdict != "unsupported"
+    return context.checker.judged(probe).verdict in ("pass", "mismatch")
 
 
 def _cases(exchanges: list[Exchange], ranks: int, context: Context) -> Iterator[Case]:
@@ -139,7 +139,7 @@ def _cases(exchanges: list[Exchange], ranks: int, context: Context) -> Iterator[
     context.note(f"{ranks} ranks take {len(exchanges)} distinct communication steps.")
     if kept < ranks:
         context.note(f"Folded: only {kept} ranks are replayed, for want of devices.")
-    remarks: Counter[str] = Counter()
+    remarks: dict[str, Counter[str]] = defaultdict(Counter)
     for step in exchanges:
         # The root is kept, at a place that the folded mesh has.
         members = np.roll((step.root + np.arange(kept)) % ranks, step.root % kept)
@@ -155,10 +155,12 @@ def _cases(exchanges: list[Exchange], ranks: int, context: Context) -> Iterator[
             f"Emulated: as {_EMULATED.get(step.action)}": step.action in _EMULATED and not native,
             f"Inferred: {step.guess}": bool(step.guess),
         }
-        remarks.update(f"{remark}, in {step.action}" for remark, applies in told.items() if applies)
+        for remark in filter(told.get, told):
+            remarks[remark][step.action] += 1
         yield step_case(step, -(-counts // divisor), ragged=ragged, has_broadcast=has_broadcast)
-    for remark, count in sorted(remarks.items()):
-        context.note(f"{remark} ({count} of the steps).")
+    for remark, actions in sorted(remarks.items()):
+        listed = ", ".join(f"{count} {action}" for action, count in actions.items())
+        context.note(f"{remark} ({listed}).")
     context.note(
         "A trace records neither data nor operators: data is generated, and reductions add."
     )

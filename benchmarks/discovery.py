@@ -1,0 +1,73 @@
+"""How soon generation alone finds seven published faults, with `run --strict` and with `hunt`.
+
+python benchmarks/discovery.py [SEEDS [SECONDS [WORKERS]]], on JAX 0.10.2, which has all seven.
+"""
+
+import math
+import statistics
+import sys
+import time
+
+from common import Backend, BackendOptions, fresh_seed, new_session, scratch
+from tabulate import tabulate
+
+from shardcheck.hunting import Hunt
+from shardcheck_generators import stream, topics
+from shardcheck_oracles.case import SUITES
+
+FAULTS = {
+    "strided-slice-wrong-start": "mismatch",
+    "interior-pad-misplaced": "mismatch",
+    "dynamic-slice-not-clamped": "mismatch",
+    "rotation-reshapes-shared-value": "error",
+    "all-to-all-negative-axis": "crash",
+    "unreduced-scatter-sliced-early": "mismatch",
+    "partly-manual-narrow-all-reduce": "crash",
+}
+
+
+def search(command, seed, seconds, workers):
+    """The seconds until each fault's finding was stored."""
+    started, found = time.monotonic(), dict.fromkeys(FAULTS, math.inf)
+    with Backend(BackendOptions("cpu")) as backend:
+        session = new_session(backend, command, strict=command == "run")
+
+        def until_all_are_found(jobs):
+            for job in jobs:
+                now = time.monotonic() - started
+                for finding in session.writer.findings():
+                    if FAULTS.get(finding.known) == finding.verdict:
+                        found[finding.known] = min(found[finding.known], now)
+                if now > seconds or max(found.values()) < math.inf:
+                    return
+                yield job
+
+        checkers = backend.checkers(workers)
+        if command == "hunt":
+            Hunt(session, seed, None, scratch() / "corpus").run(checkers, workers, until_all_are_found)
+        else:
+            cases = stream.cases(topics.in_suites(SUITES), backend.target, seed)
+            session.spread(checkers, until_all_are_found(cases), session.check)
+        report = session.writer.finish(complete=True)
+    times = " ".join(f"{each:.0f}" for each in found.values())
+    print(f"{command} seed {seed}: {times}; {report.counts.total()} run, {report.folder}", flush=True)
+    return found
+
+
+def main(seeds=5, seconds=600, workers=None):
+    results = {"run": [], "hunt": []}
+    for seed in (fresh_seed() for _ in range(seeds)):
+        for command, listed in results.items():
+            listed.append(search(command, seed, seconds, workers))
+    rows = []
+    for fault in FAULTS:
+        run, hunt = ([found[fault] for found in listed] for listed in results.values())
+        medians = statistics.median(run), statistics.median(hunt)
+        rows.append([fault, sum(map(math.isfinite, run)), *medians, medians[0] / medians[1]])
+    print(tabulate(rows, ["fault", "seeds found by run", "run, s", "hunt, s", "ratio"], floatfmt=".1f"))
+    run, hunt = (statistics.median(max(f.values()) for f in listed) for listed in results.values())
+    print(f"all seven: run {run:.0f} s, hunt {hunt:.0f} s, ratio {run / hunt:.1f}")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
