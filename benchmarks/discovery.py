@@ -44,13 +44,17 @@ def search(command, seed, seconds, workers):
 
         checkers = backend.checkers(workers)
         if command == "hunt":
-            Hunt(session, seed, None, scratch() / "corpus").run(checkers, workers, until_all_are_found)
+            Hunt(session, seed, None, scratch() / "corpus").run(
+                checkers, workers, until_all_are_found
+            )
         else:
             cases = stream.cases(topics.in_suites(SUITES), backend.target, seed)
             session.spread(checkers, until_all_are_found(cases), session.check)
         report = session.writer.finish(complete=True)
     times = " ".join(f"{each:.0f}" for each in found.values())
-    print(f"{command} seed {seed}: {times}; {report.counts.total()} run, {report.folder}", flush=True)
+    print(
+        f"{command} seed {seed}: {times}; {report.counts.total()} run, {report.folder}", flush=True
+    )
     return found
 
 
@@ -64,7 +68,11 @@ def main(seeds=5, seconds=600, workers=None):
         run, hunt = ([found[fault] for found in listed] for listed in results.values())
         medians = statistics.median(run), statistics.median(hunt)
         rows.append([fault, sum(map(math.isfinite, run)), *medians, medians[0] / medians[1]])
-    print(tabulate(rows, ["fault", "seeds found by run", "run, s", "hunt, s", "ratio"], floatfmt=".1f"))
+    print(
+        tabulate(
+            rows, ["fault", "seeds found by run", "run, s", "hunt, s", "ratio"], floatfmt=".1f"
+        )
+    )
     run, hunt = (statistics.median(max(f.values()) for f in listed) for listed in results.values())
     print(f"all seven: run {run:.0f} s, hunt {hunt:.0f} s, ratio {run / hunt:.1f}")
 

@@ -85,6 +85,9 @@ class Group:
             self._calls_left = 0
         return _merged(results)
 
+    def stop(self) -> None:
+        self._calls_left = 0
+
     def close(self) -> None:
         for member in self.members:
             member.close()

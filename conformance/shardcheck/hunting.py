@@ -29,6 +29,8 @@ _SAMPLE_PERIOD = 300
 """Of this many screened cases one is also run, and so is one case of `run`'s own stream."""
 
 _PACK_SECONDS = 4.0
+_ENOUGH = 6
+"""Cases of a fault that is certain, after which its other symptoms have shown too."""
 _CERTAIN = [fault for fault in KNOWN_FAULTS if fault.certain]
 
 Job = list[Candidate] | Case
@@ -111,7 +113,7 @@ class Hunt:
 
     def _defused(self, candidate: Candidate) -> Candidate | None:
         """Takes out the steps that are sure to set off a fault which this hunt has confirmed."""
-        confirmed = {finding.known for finding in self.session.writer.findings()}
+        confirmed = {f.known for f in self.session.writer.findings() if len(f.case_ids) >= _ENOUGH}
         for fault in (each for each in _CERTAIN if each.id in confirmed):
             culprits = {
                 v for site in sites(candidate.case) if fault.site(site) for v in site.step.results

@@ -14,6 +14,7 @@ from shardcheck.checker import Checker
 from shardcheck.errors import HarnessError
 from shardcheck.screener import Screener
 from shardcheck.store import RunWriter
+from shardcheck.triage import catalogue
 from shardcheck.triage.bench import Bench
 from shardcheck.triage.investigation import Investigation
 from shardcheck.worker import WorkerClosedError
@@ -44,6 +45,8 @@ class Session:
         started = time.monotonic()
         missing = self.backend.unclaimed(case)
         ran, outcome = (case, Outcome("unsupported", missing)) if missing else checker.check(case)
+        if catalogue.may_corrupt_memory(case, checker.environment):
+            checker.worker.stop()
         result = Result(
             case.id,
             case.suite,

@@ -22,7 +22,7 @@ _LOG_TAIL = 1 << 16
 _LOG_LIMIT = 1 << 26
 _POLL_SECONDS = 0.25
 _FATAL = re.compile(
-    r"Check failed: .*|^F\d{4} .*?\] .*|^LLVM ERROR.*|^.*Assertion .* failed.*", re.M
+    r"Check failed: .*|^(?:F\d{4}|\S+ \S+: F) .*?\] .*|^LLVM ERROR.*|^.*Assertion .* failed.*", re.M
 )
 
 
@@ -188,7 +188,7 @@ def _obituary(status: int, log: str) -> str:
     if status == -signal.SIGKILL:
         how += ", perhaps for want of memory"
     fatal = _FATAL.search(log)
-    cause = re.sub(r"^F\d{4} .*?\] ", "", fatal[0]) if fatal else ""
+    cause = re.sub(r"^(?:F\d{4}|\S+ \S+: F) .*?\] ", "", fatal[0]) if fatal else ""
     frames = re.compile(r"\s+@\s+0x|\*\*\* Check failure")
     tail = "\n".join(line for line in log.splitlines() if not frames.match(line))[-2000:]
     return "\n".join(filter(None, (cause[:500], how, tail.strip())))

@@ -113,11 +113,15 @@ class Explorer:
         wide = parent.wide if parent else choose.chance(0.3)
         dtypes = tuple(dtype for dtype in self.target.dtypes if wide or dtype not in WIDE_DTYPES)
         target = replace(self.target, dtypes=dtypes, partitioners=(), fixed_mesh=mesh)
+        # Only on such meshes can model blocks have `reduced` weights, so they get more turns there.
+        typed = len(mesh.named("explicit")) == len(mesh.axes) > 1
+        pairs = zip(self._topics, self._shares, strict=True)
+        shares = [share * (5 if typed and "blocks" in t.name else 1) for t, share in pairs]
         batch = [
             self._build(parent.topic, target, wide, self._mutant(parent.choices))
             if parent and index < _MUTANTS
             else self._build(topic.name, target, wide, ())
-            for index, topic in enumerate(self.random.choices(self._topics, self._shares, k=_BATCH))
+            for index, topic in enumerate(self.random.choices(self._topics, shares, k=_BATCH))
         ]
         if self.target.partitioners and choose.chance(0.2):
             other = choose.pick(self.target.partitioners)

@@ -66,6 +66,8 @@ def failure_of(error: Exception) -> Failure:
     """Tells a deliberate refusal from an internal error, and both from a mistake of our own."""
     frame = list(traceback.walk_tb(error.__traceback__))[-1][0]
     message = f"{type(error).__name__}: {error}".strip()[:_LONGEST_MESSAGE]
+    if isinstance(error, MemoryError):
+        return Failure("harness", "the worker ran out of memory")
     if isinstance(error, jax.errors.JaxRuntimeError):
         text = str(error)[:_LONGEST_MESSAGE]
         refused = text.startswith(("UNIMPLEMENTED", "RESOURCE_EXHAUSTED"))

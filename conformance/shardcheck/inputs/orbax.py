@@ -171,7 +171,9 @@ def _affordable(layout: Layout, context: Context) -> TensorType:
     counts = layout.sharding.counts(layout.mesh)
     if layout.type is None:
         # The last two dimensions can take any other layout's axes.
-        counts = tuple(layout.mesh.size if d >= len(counts) - 2 else n for d, n in enumerate(counts))
+        counts = tuple(
+            layout.mesh.size if d >= len(counts) - 2 else n for d, n in enumerate(counts)
+        )
         return TensorType("f32", tuple(count * (2 + d % 2) for d, count in enumerate(counts)))
     type_ = layout.type
     while type_.nbytes > context.memory // _SHARE_OF_MEMORY:

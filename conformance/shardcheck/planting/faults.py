@@ -200,10 +200,10 @@ FAULTS: dict[str, Edit] = {
     "halo-off-by-one": _instruction(
         "slice", _shifted_halo, lambda s: _ranked(s) and s.own.ints("slice")[0]
     ),
-    "padding-leaks": _instruction(
+    "padding-leaks": _result(
         "select",
-        lambda s: s.own._replace(opcode="copy", operands=s.own.operand_names()[1], attributes=""),
-        lambda s: "broadcast" in s.own.operand_names()[2] and s.type.dtype != "bool",
+        lambda p: p.op("select", p.compare(p.x, "EQ", p.x), p.spot.own.operand_names()[1], p.x),
+        lambda s: s.fused and "broadcast" in s.own.operand_names()[2],
     ),
     "device-index-wraps-at-4": _result("partition-id", lambda p: p.op("and", p.x, p.filled(3))),
     "dynamic-slice-reversed": _result(
@@ -217,6 +217,12 @@ FAULTS: dict[str, Edit] = {
     "hang-in-compiler": _instruction("reduce-scatter", _hang, lambda s: s.group_size == 3),
     "error-in-compiler": _instruction("collective-permute", _invalid, _of("bf16")),
 }
+SYMPTOMS = {
+    "abort-in-compiler": "crash",
+    "hang-in-compiler": "timeout",
+    "error-in-compiler": "error",
+}
+"""Each other fault gives a wrong value."""
 RUNTIME_FAULTS = (
     "runtime-stale-result",
     "runtime-flips-a-bit-now-and-then",

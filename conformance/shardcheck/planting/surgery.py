@@ -104,18 +104,19 @@ def _patched(spot: Spot, change: Callable[[Patch], str]) -> tuple[list[str], lis
     # Outside a fusion, CPU generates code only for whole fusions.
     patch = Patch(spot, f"{prefix}.x", f"{prefix}.device", prefix)
     result = change(patch)
+    # XLA rejects a fusion with a parameter that it does not use.
+    given = {"x": (own.shape, before.name), "device": ("u32[]", f"{prefix}.id")}
+    used = {key: given[key] for key in given if re.search(rf"\.{key}\b", "".join(patch.lines))}
     body = [
         f"{prefix}.body {{",
-        f"  {prefix}.x = {own.shape} parameter(0)",
-        f"  {prefix}.device = u32[] parameter(1)",
+        *(f"  {prefix}.{key} = {used[key][0]} parameter({i})" for i, key in enumerate(used)),
         *patch.lines,
         f"  ROOT {prefix}.result = {own.shape} copy({result})",
         "}",
     ]
+    operands = ", ".join(name for _, name in used.values())
     call = own._replace(
-        opcode="fusion",
-        operands=f"{before.name}, {prefix}.id",
-        attributes=f", kind=kLoop, calls={prefix}.body",
+        opcode="fusion", operands=operands, attributes=f", kind=kLoop, calls={prefix}.body"
     )
     return [before.line(), f"  {prefix}.id = u32[] partition-id()", call.line()], body
 

@@ -6,11 +6,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from shardcheck.backends import Backend
+from shardcheck.errors import HarnessError
 from shardcheck.options import BackendOptions
+from shardcheck.planting.faults import SYMPTOMS
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.outcome import Verdict
 
-HANG_SECONDS = 5.0
+HANG_SECONDS = 8.0
 
 
 class Catch(NamedTuple):
@@ -29,5 +31,7 @@ def first_catch(
         for count, case in enumerate(cases, 1):
             ran, outcome = planted.first.check(case)
             if outcome.failed and not stock.first.judged(ran).failed:
+                if outcome.verdict != SYMPTOMS.get(fault, "mismatch"):
+                    raise HarnessError(f"{fault} was planted badly: {outcome.detail}")
                 return Catch(count, case.suite, case.topic, outcome.verdict)
     return None

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import cache
 from importlib import resources
 
 from packaging.specifiers import SpecifierSet
@@ -14,6 +15,7 @@ from shardcheck_oracles.outcome import Outcome
 from shardcheck_oracles.run import Environment
 
 
+@cache
 def affects(fault: KnownFault, version: str) -> bool:
     return SpecifierSet(fault.versions).contains(version, prereleases=True)
 
@@ -37,3 +39,8 @@ def matches(
 def reproducer(fault: KnownFault) -> Case:
     source = resources.files(__package__).joinpath("reproducers", f"{fault.id}.json")
     return formats.parse_case(source.read_bytes(), source)
+
+
+def may_corrupt_memory(case: Case, environment: Environment) -> bool:
+    faults = [each for each in KNOWN_FAULTS if each.corrupts and affects(each, environment.jax)]
+    return any(fault.site(site) for fault in faults for site in sites(case))

@@ -55,7 +55,11 @@ class Investigation:
         names = set(case.program.op_names())
         for finding in self.seen():
             alike = finding.verdict == outcome.verdict
-            if alike and finding.known in distinctive and self.bench.builtin_cpu(case, outcome) == "wrong":
+            if (
+                alike
+                and finding.known in distinctive
+                and self.bench.builtin_cpu(case, outcome) == "wrong"
+            ):
                 return finding, distinctive[finding.known]
             # A backend that breaks a common op fails many cases.
             attested = (

@@ -13,6 +13,7 @@ class KnownFault(NamedTuple):
     id: str
     title: str
     versions: str
+    """A specifier that leaves out the versions on which its reproducer was seen to be fixed."""
     symptom: str
     """A pattern for the start of `verdict: detail`."""
     site: Callable[[Site], object]
@@ -22,6 +23,8 @@ class KnownFault(NamedTuple):
     """Otherwise a case that is wrong unsharded has some other fault."""
     distinctive: bool = False
     """Whether the message alone identifies it, so that only its first case need be shrunk."""
+    corrupts: bool = False
+    """Whether it damages the worker's memory, so that a later case could crash in its place."""
     steps: int = 1
     """How many steps its error needs, so that a repeat is not shrunk any further than that."""
     certain: bool = False
@@ -56,28 +59,28 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
     KnownFault(
         "strided-slice-wrong-start",
         "A strided slice of a split dimension starts at the wrong element",
-        "",
+        ">0.9.2",
         _WRONG_VALUE,
         triggers.strided_slice,
     ),
     KnownFault(
         "strided-slice-wrong-shape",
         "A strided slice of a split dimension gets shards of the wrong size",
-        "",
+        ">0.9.2",
         _WRONG_SHAPE,
         triggers.strided_slice,
     ),
     KnownFault(
         "interior-pad-misplaced",
         "Interior padding of a split dimension repeats elements where padding belongs",
-        "",
+        ">0.9.2",
         _WRONG_VALUE,
         triggers.interior_pad,
     ),
     KnownFault(
         "interior-pad-wrong-shape",
         "Interior padding of a split dimension gets shards of the wrong size",
-        "",
+        ">0.9.2",
         rf"{_INCOMPATIBLE_SHARD}|{_WRONG_SHAPE}",
         triggers.interior_pad,
     ),
@@ -101,7 +104,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
     KnownFault(
         "negative-pad-wrong-shape",
         "Negative padding of a split dimension gets shards of the wrong size",
-        "",
+        ">0.9.2",
         _WRONG_SHAPE,
         triggers.negative_pad,
     ),
@@ -124,7 +127,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
     KnownFault(
         "dilated-window-wrong-shape",
         "A window over a dilated, split dimension gets shards of the wrong size",
-        "",
+        ">0.9.2",
         rf"{_INCOMPATIBLE_SHARD}|{_WRONG_SHAPE}",
         triggers.dilated_base,
     ),
@@ -149,7 +152,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
     KnownFault(
         "dynamic-slice-not-clamped",
         "dynamic_slice does not clamp a start on a split dimension",
-        "<0.11.2",
+        "<0.12.0",
         _WRONG_VALUE,
         _is(ops.DynamicSlice, triggers.start_out_of_range),
         report="openxla/xla#49122",
@@ -171,14 +174,14 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
     KnownFault(
         "sparse-window-ignores-padding",
         "Low padding is lost where a split result has fewer elements than there are devices",
-        "",
+        ">0.9.2",
         _WRONG_VALUE,
         triggers.sparse_window,
     ),
     KnownFault(
         "reshard-across-coprime-axes",
         "Moving an axis to a dimension that an axis of coprime size also splits aborts",
-        "",
+        ">0.11.0",
         r"crash: Check failed: sliced\.has_value\(\)",
         triggers.on_coprime_axes,
         distinctive=True,
@@ -187,7 +190,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
     KnownFault(
         "device-order-across-coprime-axes",
         "Grouping devices by an axis aborts where an axis of coprime size comes before it",
-        "",
+        ">0.11.0",
         r"crash: Check failed: sub_dims\.has_value\(\)",
         triggers.on_coprime_axes,
         distinctive=True,
@@ -226,13 +229,6 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         _is(ops.Gather, lambda site: site.partitioned),
     ),
     KnownFault(
-        "select-and-scatter-wrong-shape",
-        "select_and_scatter on a dimension with more devices than elements gives the wrong shape",
-        "",
-        _WRONG_SHAPE,
-        _is(ops.SelectAndScatter, lambda site: site.partitioned),
-    ),
-    KnownFault(
         "all-reduce-over-one-device",
         "A collective fails where a shard_map is manual only over axes of size 1",
         "",
@@ -251,7 +247,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
     KnownFault(
         "empty-array-divides-by-zero",
         "The compiler divides by zero on an array without elements",
-        "",
+        ">0.12.0",
         r"crash: killed by SIGFPE",
         lambda site: site.empty,
     ),
@@ -289,7 +285,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
     KnownFault(
         "shardy-reshard-unit-axis",
         "Shardy aborts while it turns a reshard along an axis of size 1 into collectives",
-        "",
+        ">0.12.0",
         r"crash: .*reshard_to_collectives.*isDone",
         _is(ops.Reshard, lambda site: 1 in site.mesh.shape),
     ),
@@ -304,7 +300,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
     KnownFault(
         "all-to-all-negative-axis",
         "all_to_all with a negative axis reads out of bounds while it is lowered",
-        "<0.11",
+        "<0.11.0",
         r"crash: killed by SIG(SEGV|ABRT)|error: (?!INTERNAL).*all_to_all",
         _is(ops.AllToAll, triggers.negative_dimension),
         distinctive=True,
@@ -314,7 +310,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
     KnownFault(
         "psum-scatter-negative-axis",
         "psum_scatter with a negative dimension fails StableHLO's verifier",
-        "<0.11",
+        "<0.11.0",
         r"error: .*attribute 'scatter_dimension' failed to satisfy",
         _is(ops.ReduceScatter, triggers.negative_dimension),
         distinctive=True,
@@ -323,14 +319,14 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
     KnownFault(
         "ppermute-sorts-axes",
         "ppermute numbers devices in the mesh's order, and not in that of the axes given",
-        "<0.11",
+        "<0.11.2",
         _WRONG_VALUE,
         _is(ops.CollectivePermute, triggers.against_mesh_order),
     ),
     KnownFault(
         "partly-manual-narrow-all-reduce",
         "A bfloat16 reduction aborts in a shard_map that is manual over only some axes",
-        "<0.11.2",
+        "<0.12.2",
         r"crash: Invalid binary instruction opcode copy",
         _is(ops.AllReduce | ops.ReduceScatter, lambda site: site.partly_manual),
         distinctive=True,
@@ -338,7 +334,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
     KnownFault(
         "unreduced-scatter-sliced-early",
         "The gradient of a gather from a reduced table is sliced before it is summed",
-        ">=0.7.2,<0.11.2",
+        ">0.7.1,<0.11.2",
         _WRONG_VALUE,
         _is(ops.Gather, lambda site: site.transposed and site.case.has_partial_sums),
         report="openxla/xla#42481",
@@ -346,50 +342,58 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
     KnownFault(
         "unreduced-keeps-whole-value",
         "Resharding to unreduced leaves the whole value on every device, so its sum is too large",
-        "<0.8",
+        "<0.10",
         _WRONG_VALUE,
         triggers.unreduces,
     ),
     KnownFault(
         "invariant-gather-gradient",
         "The gradient of all_gather(to='invarying') is wrong where check_vma is off",
-        "<0.11",
+        "<0.12.0",
         _WRONG_VALUE,
         lambda site: site.transposed and getattr(site.op, "to", "") == "invarying",
     ),
     KnownFault(
         "index-vector-split-wrong",
         "A gather or scatter goes to the wrong places where its index vectors are split",
-        "<0.12",
+        "<0.12.0",
         _WRONG_VALUE,
         triggers.splits_index_vectors,
     ),
     KnownFault(
         "scatter-window-split",
         "A scatter whose window is smaller than a split dimension writes in every shard",
-        "<0.12",
+        "<0.12.0",
         _WRONG_VALUE,
         _is(ops.Scatter, lambda site: site.partitioned and site.batched),
     ),
     KnownFault(
         "narrow-indices",
-        "The partitioner aborts on a gather or scatter with narrow or unsigned indices",
-        "<0.12",
-        r"crash: (Unsupported indices type|Check failed: ShapeUtil::IsScalarWithElementType)",
+        "The partitioner aborts on a gather or scatter with 8- or 16-bit indices",
+        "<0.12.2",
+        r"crash: Unsupported indices type",
         triggers.narrow_indices,
+        distinctive=True,
+    ),
+    KnownFault(
+        "batched-scatter-index-type",
+        "The partitioner aborts on a scatter with batching dimensions whose indices are not s32",
+        ">0.7.1,<0.12.2",
+        r"crash: Check failed: ShapeUtil::IsScalarWithElementType",
+        _is(ops.Windowed, lambda site: site.operands[1].dtype != "s32"),
         distinctive=True,
     ),
     KnownFault(
         "select-and-scatter-padding",
         "select_and_scatter on a split dimension lets padding win a window",
-        "<0.12",
+        "<0.12.2",
         _WRONG_VALUE,
         _is(ops.SelectAndScatter, lambda site: site.partitioned),
     ),
     KnownFault(
         "batch-groups-split",
         "The partitioner aborts on a convolution whose batch groups it cannot divide",
-        "",
+        "<0.12.2",
         r"crash: Check failed: new_input_batch_size % new_output_batch_size",
         _is(ops.Convolution),
         distinctive=True,
@@ -397,21 +401,21 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
     KnownFault(
         "grouped-convolution-summed-twice",
         "A grouped convolution is split through its groups, and summed once for each device",
-        "<0.12",
-        rf"{_WRONG_VALUE}|error: INVALID_ARGUMENT: Expected .*(feature_group_count|batch group count)",
+        "<0.12.2",
+        rf"{_WRONG_VALUE}|error: INVALID_ARGUMENT: .*(feature_group_count|batch group count)",
         _is(ops.Convolution, lambda site: site.op.feature_groups * site.op.batch_groups > 1),
     ),
     KnownFault(
         "convolution-split-twice",
         "A convolution whose operands are split in space along different axes is summed twice",
-        "<0.12",
+        "<0.12.2",
         _WRONG_VALUE,
         _is(ops.Convolution, lambda site: site.partitioned and len(site.mesh.axes) > 1),
     ),
     KnownFault(
         "scatter-groups-differ",
         "The partitioner aborts on a scatter whose indices are split along two axes",
-        "<0.12",
+        "<0.12.0",
         r"crash: Check failed: grouped_sharding\.device_groups\.num_groups",
         _is(ops.Windowed),
         distinctive=True,
@@ -419,14 +423,14 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
     KnownFault(
         "complex-to-unreduced",
         "Resharding a complex array from replicated to unreduced crashes the compiler",
-        "<0.12",
+        ">0.9.2,<0.12.2",
         r"crash: killed by SIGSEGV",
         lambda site: site.case.has_partial_sums and site.results[0].traits.kind == "complex",
     ),
     KnownFault(
         "gather-of-one-window-not-clamped",
         "A gather of a single window becomes a dynamic_slice whose start is not clamped",
-        "<0.11.2",
+        "<0.12.0",
         _WRONG_VALUE,
         _is(ops.Gather, lambda site: site.operands[1].size == len(site.op.indexed_dims)),
         report="openxla/xla#49122",
@@ -434,7 +438,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
     KnownFault(
         "fft-layout",
         "CPU's FFT refuses the layout that a collective before or after it chose",
-        "<0.12",
+        "<0.12.2",
         r"error: .*fft_thunk\.cc.*IsMonotonicWithDim0Major",
         _is(ops.Fft),
         distinctive=True,
@@ -442,7 +446,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
     KnownFault(
         "vmap-of-partly-explicit-collective",
         "A batched or transposed collective fails an assertion where an explicit axis is free",
-        "<0.12",
+        "<0.11.2",
         r"error: AssertionError in _make_lengths_same",
         _is(ops.Collective),
         distinctive=True,
@@ -450,14 +454,14 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
     KnownFault(
         "empty-array-not-resharded",
         "An array without elements keeps its old shard shape when it is resharded",
-        "<0.12",
+        "<0.11.2",
         r"mismatch: wrong type|error: (ValueError in _value|AssertionError in _maybe_get_and)",
         lambda site: site.empty,
     ),
     KnownFault(
         "explicit-triangular-solve",
         "JAX's sharding rule for triangular_solve raises an AttributeError in place of its refusal",
-        "",
+        ">0.9.2",
         r"error: AttributeError in short_dtype_name",
         _is(ops.TriangularSolve | ops.Cholesky),
         distinctive=True,
@@ -465,44 +469,46 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
     KnownFault(
         "batched-scatter-combined-twice",
         "A scatter with split batching dimensions counts its operand on several devices",
-        "<0.12",
+        "<0.12.0",
         _WRONG_VALUE,
         _is(ops.Scatter, lambda site: site.partitioned and site.op.operand_batching_dims),
     ),
     KnownFault(
         "packed-gather-overflows",
         "CPU writes past the end of a buffer in a program with 4-bit integers",
-        "<0.8",
+        "<0.8.2",
         r"crash: killed by SIG",
         lambda site: any(type_.traits.bits == 4 for type_ in site.results),
         unsharded_too=True,
-    ),
-    KnownFault(
-        "unit-axis-reorder-crashes",
-        "Shardy crashes on a reshard that reorders an explicit axis of size 1",
-        "<0.8",
-        r"crash: killed by SIGSEGV",
-        lambda site: 1 in site.mesh.shape and site.mesh.named("explicit"),
+        corrupts=True,
     ),
     KnownFault(
         "explicit-reshape-rule",
         "JAX's sharding rule for reshape fails on explicit axes next to dimensions of size 1",
-        "",
+        "<0.11.0",
         r"error: \w+Error in _split_on_one_axis",
         lambda site: site.mesh.named("explicit"),
         distinctive=True,
     ),
     KnownFault(
+        "explicit-reshape-unit-axis",
+        "JAX's sharding rule for reshape fails an assertion where an explicit axis has size 1",
+        "",
+        r"error: AssertionError in split_partitions",
+        lambda site: 1 in site.mesh.shape and site.mesh.named("explicit"),
+        distinctive=True,
+    ),
+    KnownFault(
         "uneven-reshape-misplaced",
         "A reshape whose result is split unevenly along its minor dimension misplaces elements",
-        "<0.10",
+        "<0.8.2",
         _WRONG_VALUE,
         _is(ops.Reshape, lambda site: site.partitioned),
     ),
     KnownFault(
         "dilated-kernel-split",
         "A convolution is wrong where both its input and its dilated kernel are split in space",
-        "",
+        "<0.12.2",
         _WRONG_VALUE,
         _is(ops.Convolution, lambda site: any(d.window_dilation > 1 for d in site.op.window)),
     ),
@@ -518,7 +524,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
     KnownFault(
         "shardy-sub-axis-order",
         "Shardy's lowering of its collectives misplaces data along sub-axes",
-        "<0.12",
+        "<0.11.2",
         _WRONG_VALUE,
         _is(ops.Reshard, triggers.uses_sub_axes),
     ),

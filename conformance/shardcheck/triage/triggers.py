@@ -58,7 +58,9 @@ def has_halo(site: Site) -> bool:
 def _cuts(site: Site) -> bool:
     if site.transposed and isinstance(site.op, ops.Concatenate):
         return True
-    return site.partitioned and (isinstance(site.op, ops.Slice | ops.DynamicSlice) or negative_pad(site))
+    return site.partitioned and (
+        isinstance(site.op, ops.Slice | ops.DynamicSlice) or negative_pad(site)
+    )
 
 
 def shared_cut(site: Site) -> bool:
@@ -82,7 +84,7 @@ def narrow_indices(site: Site) -> bool:
     """A batched dynamic slice becomes a gather."""
     indexed = isinstance(site.op, ops.Windowed | ops.DynamicSlice | ops.DynamicUpdateSlice)
     indices = site.operands[1 if isinstance(site.op, ops.Windowed) else -1] if indexed else None
-    return bool(indices and indices.dtype not in ("s32", "s64"))
+    return bool(indices and indices.traits.bits < 32)
 
 
 def sparse_window(site: Site) -> bool:
@@ -128,8 +130,8 @@ def uses_sub_axes(site: Site) -> bool:
 
 
 def unreduces(site: Site) -> bool:
-    sharding = site.step.sharding()
-    return isinstance(site.op, ops.Reshard) and bool(sharding and sharding.unreduced)
+    made = site.case.outputs if site.step.results == (-1,) else site.step.shardings
+    return isinstance(site.op, ops.Reshard) and any(each and each.unreduced for each in made)
 
 
 def takes_extremum(site: Site) -> bool:

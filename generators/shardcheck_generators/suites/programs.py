@@ -34,7 +34,9 @@ def finished(b: Builder, suite: str, topic: str, returns: list[Node]) -> Case:
     return case
 
 
-def graph(topic: str, focus: growth.Menu, choose: Choices, target: Target) -> Case:
+def graph(
+    topic: str, focus: growth.Menu, choose: Choices, target: Target, most_steps: int = 12
+) -> Case:
     """A graph with at least one step from `focus`, if any value suits one."""
     b = new_builder(choose, target)
     lead = choose.weighted(focus, [recipe.weight for recipe in focus])
@@ -47,7 +49,7 @@ def graph(topic: str, focus: growth.Menu, choose: Choices, target: Target) -> Ca
         if choose.chance(0.5):
             b.pool[0] = b.reshard(b.pool[0], b.any_sharding(b.pool[0].shape))
     menu = growth.swarm(choose, ALL_RECIPES)
-    steps = choose.weighted(range(len(_STEP_WEIGHTS)), _STEP_WEIGHTS)
+    steps = choose.weighted(range(most_steps), _STEP_WEIGHTS[:most_steps])
     before = choose.integer(0, steps) if choose.chance(0.4) else 0
     growth.grow(b, menu, before)
     growth.grow(b, [lead], 1)

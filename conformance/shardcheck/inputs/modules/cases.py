@@ -142,7 +142,9 @@ def _with_short_loops(case: Case, context: Context) -> Case:
         if not isinstance(step.op, ops.While):
             return step
         condition, body = step.regions
-        return replace(step, regions=(replace(condition, steps=tuple(map(limited, condition.steps))), body))
+        return replace(
+            step, regions=(replace(condition, steps=tuple(map(limited, condition.steps))), body)
+        )
 
     return map_steps(case, shortened)
 

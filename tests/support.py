@@ -1,0 +1,129 @@
+"""Small cases, and ways to run the command line, that several tests share."""
+
+import itertools
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from shardcheck import formats, store
+from shardcheck.session import Session
+from shardcheck_generators import stream, topics
+from shardcheck_generators.target import Target
+from shardcheck_oracles import ops
+from shardcheck_oracles.case import SUITES, Case, Input
+from shardcheck_oracles.data import Counting, Stored
+from shardcheck_oracles.mesh import Axis, Mesh, Sharding
+from shardcheck_oracles.program import Program, Step
+from shardcheck_oracles.tensor import NUMPY, TensorType
+
+COMMAND = [sys.executable, "-m", "shardcheck"]
+
+
+def mesh(kind="auto", **sizes):
+    return Mesh.over(Axis(name, size, kind) for name, size in sizes.items())
+
+
+def spec(*dims, **more):
+    return Sharding(tuple(tuple(axes) for axes in dims), **more)
+
+
+def given(values, sharding, dtype="s32"):
+    array = np.array(values, NUMPY[dtype])
+    return Input(TensorType.of(array), Stored.of(array), sharding)
+
+
+def scalar(number, value, dtype="s32"):
+    data = Stored.of(np.array(value, NUMPY[dtype]))
+    return Step((number,), ops.Constant(TensorType(dtype, ()), data))
+
+
+def case_of(on, inputs, steps, output):
+    program = Program(tuple(range(len(inputs))), tuple(steps), steps[-1].results)
+    return Case("programs", "test", on, tuple(inputs), program, (output,))
+
+
+def mapped(op, on, source, result=None, axes=None, check_vma=False):
+    """One collective in a `shard_map`."""
+    result = result or source.sharding
+    body = Program((2,), (Step((3,), op, (2,)),), (3,))
+    outer = ops.ShardMap(axes or on.names, (source.sharding,), (result,), check_vma)
+    return case_of(on, [source], [Step((1,), outer, (0,), regions=(body,))], result)
+
+
+def psum_case(devices=4, dtype="s32"):
+    source = Input(TensorType(dtype, (2 * devices,)), Counting(), spec("x"))
+    return mapped(ops.AllReduce(("x",), None, "add"), mesh(x=devices), source)
+
+
+def generated(count, suites=SUITES, seed=0, target=None):
+    drawn = stream.plain_cases(topics.in_suites(suites), target or Target(), seed)
+    return [draw(0) for draw in itertools.islice(drawn, count)]
+
+
+def session_in(folder, backend, strict=False):
+    return Session(backend, store.RunWriter(folder, backend.summary("run", 0, strict=strict)))
+
+
+def saved(case, path):
+    path.write_text(formats.case_text(case))
+    return path
+
+
+def shardcheck(*args, **options):
+    command = [*COMMAND, *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+
+
+def started(*args, **options):
+    command = [*COMMAND, *map(str, args)]
+    return subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
+    )
+
+
+def summary(folder):
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
+def result_count(folder):
+    return sum(path.read_bytes().count(b"\n") for path in Path(folder).rglob("results.jsonl"))
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return found
+
+
+def servers(pid):
+    """The processes below `pid` that run JAX: each is the child of a supervisor."""
+    import psutil
+
+    def is_worker(process):
+        try:
+            return "shardcheck.backend.serve" in process.cmdline()
+        except psutil.Error:
+            return False
+
+    found = psutil.Process(pid).children(recursive=True)
+    return sorted(
+        (p for p in found if is_worker(p) and is_worker(p.parent())), key=lambda p: p.ppid()
+    )
+
+
+def all_gone(processes):
+    import psutil
+
+    def gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return wait_for(lambda: all(map(gone, processes)), 20)

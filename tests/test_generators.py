@@ -1,0 +1,60 @@
+import itertools
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from support import generated
+
+from shardcheck import formats, strategies
+from shardcheck_generators import stream, topics
+from shardcheck_generators.target import Target
+from shardcheck_oracles import coverage
+from shardcheck_oracles.case import SUITES
+from shardcheck_oracles.evaluate import expected_outputs
+from shardcheck_oracles.laws import LAWS
+from shardcheck_oracles.tensor import DTYPES
+
+
+@settings(max_examples=200, suppress_health_check=list(HealthCheck))
+@given(strategies.cases())
+def test_cases_are_valid_and_survive_storage(case):
+    assert formats.parse_case(formats.case_text(case), "test") == case
+
+
+@pytest.mark.parametrize("devices", [1, 2, 3, 6, 16])
+def test_every_topic_fits_any_number_of_devices(devices):
+    for case in generated(len(topics.TOPICS) + 50, target=Target(devices)):
+        assert formats.validated(case, "test").devices_needed <= devices
+
+
+def test_placement_and_identities_have_no_tolerance():
+    for case in generated(300, ["placement", "identities"]):
+        if not any(getattr(given.data, "specials", False) for given in case.inputs):
+            assert all(v.slack is None for side in case.sides for v in expected_outputs(side))
+
+
+def test_each_law_holds_in_the_oracle_by_each_route():
+    seen = set()
+    for case in generated(150, ["identities"]):
+        left, right = (expected_outputs(side)[-1].array for side in case.sides)
+        assert (left == right).all()
+        seen.add((case.law.name, case.law.route))
+    assert seen == {(law.name, route) for law in LAWS.values() for route in law.routes}
+    assert len(LAWS) >= 16
+
+
+def test_the_stream_reaches_every_op_split_dtype_and_mode():
+    cases = itertools.islice(stream.cases(list(topics.TOPICS), Target(), 0), 1500)
+    uses = {use for case in cases for use in coverage.uses(case)}
+    assert {use.op for use in uses} >= set(coverage.all_op_names())
+    assert {use.split for use in uses} == set(coverage.SPLITS)
+    assert {use.dtype for use in uses} == set(DTYPES)
+    assert {use.mode for use in uses} == set(coverage.MODES)
+
+
+def test_shards_divide_the_same_stream_among_them():
+    def ids(start, step):
+        part = slice(start, 40, step)
+        return [case.id for case in stream.cases(topics.in_suites(SUITES), Target(), 3, part)]
+
+    whole = ids(0, 1)
+    assert [ids(index, 3) for index in range(3)] == [whole[index::3] for index in range(3)]

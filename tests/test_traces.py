@@ -1,0 +1,149 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import shardcheck, summary
+
+from shardcheck.errors import UsageError
+from shardcheck.inputs.mpi import replay, semantics, steps, trace
+
+CALLS = """\
+{r} init 1
+{r} comm_size 3
+{r} bcast 5e1 1 1
+{r} reduce 4 1e6 2
+{r} allReduce 3 0
+{r} scan 2 0 5
+{r} exscan 2 0
+{r} barrier
+{r} gather 2 2 1
+{r} scatter 3 3 0 5 5
+{r} allGather 2 2
+{r} allToAll 2 2 1 1
+{r} gatherV {own} 3 0 1 2
+{r} scatterV 3 0 1 {own} 0
+{r} allGatherV {own} 3 0 1 0 3 3
+{r} allToAllV 9 {row} 9 {column}
+{r} reduceScatter 3 0 1 0
+{r} Isend {next} 7 1
+{r} recv {last} 7 1
+{r} finalize
+"""
+MATRIX = np.array([[1, 0, 2], [3, 1, 0], [4, 2, 2]])
+
+
+def rank_text(r):
+    row, column = (" ".join(map(str, each)) for each in (MATRIX[r], MATRIX[:, r]))
+    return CALLS.format(
+        r=r, own=(3, 0, 1)[r], row=row, column=column, next=(r + 1) % 3, last=(r - 1) % 3
+    )
+
+
+MERGED = "".join(map(rank_text, range(3)))
+
+
+def exchanges(text):
+    return steps.exchanges(trace.read({Path("trace"): text}))
+
+
+def test_counts_types_and_roots():
+    found = {each.action: each for each in exchanges(MERGED)}
+    assert len(found) == 16
+    assert found["alltoallv"].counts == tuple(map(tuple, MATRIX))
+    assert found["gatherv"].counts == ((0, 0, 3), (0, 0, 0), (0, 0, 1))
+    assert found["exscan"].counts == ((0, 2, 2), (0, 0, 2), (0, 0, 0))
+    assert found["bcast"][1:4] == (((0, 0, 0), (50, 50, 50), (0, 0, 0)), "s32", 1)
+    assert (found["allreduce"].dtype, found["send"].counts[2]) == ("f64", (7, 0, 0))
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        " ".join(MERGED.split()),
+        "My trace, from the cluster:\n\n" + MERGED.replace("\n", "  \r\n\r\n") + "Regards",
+        MERGED.replace(" ", "\t").replace("\n0", "\n# a comment\n0"),
+        MERGED.lower()
+        .replace(" 7 1\n", " 0 7 1\n")
+        .replace(" 3 0 1 0 3 3\n", " 3 0 1 0 0 0 3 3\n"),
+    ],
+    ids=["one line", "pasted", "tabs and comments", "today's dialect"],
+)
+def test_other_ways_to_write_a_trace_mean_the_same(variant):
+    assert exchanges(variant) == exchanges(MERGED)
+
+
+def test_one_ranks_file_is_enough_and_guesses_are_labelled():
+    found = {each.action: each for each in exchanges(rank_text(2))}
+    assert "guess" in found["alltoallv"].guess
+    assert (found["alltoallv"].counts[2], found["allgatherv"].guess) == ((4, 2, 2), "")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (MERGED[:-30], "cut short"),
+        (MERGED.replace("1 barrier", "1 barier"), "line 28"),
+        (MERGED.replace("1 allReduce 3", "1 allReduce 4"), "ranks 0 and 1 disagree"),
+        (MERGED.replace("2 barrier\n", ""), "ranks 0 and 2 disagree"),
+        (MERGED.replace("2 recv 1 7 1\n", ""), "ranks 1 and 2 disagree"),
+        (MERGED.replace("bcast 5e1 1", "bcast 5e1 9"), "no rank 9"),
+        (MERGED.replace("0 allGather 2 2", "0 allGather 2"), "cannot have 1 arguments"),
+        ("0 send 1 2 3\n1 recv 0 2 3", "could be peer, tag and count"),
+        ("99999 barrier", "over the limit"),
+    ],
+)
+def test_bad_traces_name_their_cause(text, cause):
+    with pytest.raises(UsageError, match=cause):
+        exchanges(text)
+
+
+@given(st.data())
+def test_a_mangled_trace_is_read_or_refused(data):
+    words = MERGED.replace("\n", " \n ").split(" ")
+    for _ in range(data.draw(st.integers(1, 4))):
+        noise = data.draw(
+            st.sampled_from(["", "-1", "0", "2", "1e30", "nan", "x", "\n", "recv", "٣"])
+        )
+        words[data.draw(st.integers(0, len(words) - 1))] = noise
+    try:
+        assert all(min(map(min, each.counts)) >= 0 for each in exchanges(" ".join(words)))
+    except UsageError as error:
+        assert str(error)
+
+
+def test_semantics_written_out():
+    sent = np.array([[[1, 2]], [[10, 20]], [[100, 200]]], np.int32)
+    scanned = semantics.delivered("scan", np.triu(np.full((3, 3), 2)), sent)
+    assert scanned[:, 0].tolist() == [[1, 2], [11, 22], [111, 222]]
+    gathered = semantics.delivered("gatherv", np.array([[0, 2, 0], [0, 0, 0], [0, 1, 0]]), sent)
+    assert (gathered[1].tolist(), gathered[0].any()) == ([[1, 2], [0, 0], [100, 0]], False)
+
+
+def test_native_collectives_mean_what_mpis_do():
+    # CPU cannot run these, but building a case compares its meaning with MPI's.
+    for step in exchanges(MERGED):
+        if step.action.endswith("v") or step.action == "bcast":
+            case = replay.step_case(
+                step, np.array(step.counts), ragged=step.action != "bcast", has_broadcast=True
+            )
+            assert {"ragged_all_to_all", "collective_broadcast"} & set(case.program.op_names())
+
+
+def test_a_folder_of_ranks_is_replayed_and_a_planted_fault_is_caught(tmp_path, needs_hook):
+    (tmp_path / "ranks").mkdir()
+    for rank in range(3):
+        (tmp_path / "ranks" / f"{rank}.txt").write_text(rank_text(rank))
+    ran = shardcheck("check", tmp_path / "ranks", "--workers", 1, "--out", tmp_path / "stock")
+    assert (ran.returncode, summary(tmp_path / "stock")["counts"]) == (0, {"pass": 16}), ran.stderr
+    assert "Padded" in ran.stdout
+    assert "Emulated" in ran.stdout
+    options = ("--plant", "reduce-scatter-reversed", "--workers", 1, "--out", tmp_path / "planted")
+    assert shardcheck("check", tmp_path / "ranks", *options).returncode == 1
+    assert (
+        shardcheck(
+            "check", tmp_path / "ranks", "--devices", 2, "--out", tmp_path / "folded"
+        ).returncode
+        == 0
+    )
