@@ -8,9 +8,9 @@ import statistics
 import sys
 import time
 
-from common import Backend, BackendOptions, fresh_seed, new_session, scratch
 from tabulate import tabulate
 
+from common import Backend, BackendOptions, fresh_seed, new_session, scratch
 from shardcheck.hunting import Hunt
 from shardcheck_generators import stream, topics
 from shardcheck_oracles.case import SUITES

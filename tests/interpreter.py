@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -30,7 +31,6 @@ def lowered(case):
         or max(t.size for t in types.values()) > 300
     ):
         return None
-    execute.configure("shardy", x64=needs_x64(types))
     program = execute.load(case, types)["program"]
     inputs = [given.content(case.mesh) for given in case.inputs]
 
@@ -42,7 +42,7 @@ def lowered(case):
         )
         return jax.numpy.stack(parts, -1)
 
-    with compat.embedding_constants():
+    with compat.embedding_constants(), jax.enable_x64(needs_x64(types)):
         return jax.jit(lambda: [readable(x) for x in program(*inputs)]).lower().as_text()
 
 
@@ -64,6 +64,7 @@ def in_a_child(case, text):
     reader, writer = os.pipe()
     if os.fork() == 0:
         try:
+            signal.alarm(3)
             os.write(writer, verdict(case, text).encode())
         finally:
             os._exit(0)
@@ -74,9 +75,6 @@ def in_a_child(case, text):
 
 
 if __name__ == "__main__":
-    verdicts = []
-    for name, stored in json.loads(Path(sys.argv[1]).read_text()):
-        one = formats.parse_case(stored, name)
-        if module := lowered(one):
-            verdicts.append((name, in_a_child(one, module)))
-    print(json.dumps(verdicts))
+    # This process forks, so it must not be the one that starts a backend to lower the cases.
+    listed = json.loads(Path(sys.argv[1]).read_text())
+    print(json.dumps([(n, in_a_child(formats.parse_case(c, n), text)) for n, c, text in listed]))

@@ -3,12 +3,12 @@ import subprocess
 import sys
 
 import pytest
-from support import psum_case, result_count, saved, shardcheck, summary
 
 from shardcheck import store
 from shardcheck.cli import shared
 from shardcheck_oracles.case import SUITES
 from shardcheck_oracles.mesh import MAX_DEVICES
+from support import psum_case, result_count, saved, shardcheck, summary
 
 
 def test_a_run_follows_the_contract_and_can_be_replayed_diffed_and_merged(tmp_path):

@@ -2,7 +2,6 @@ import itertools
 
 import pytest
 from hypothesis import HealthCheck, given, settings
-from support import generated
 
 from shardcheck import formats, strategies
 from shardcheck_generators import stream, topics
@@ -12,6 +11,7 @@ from shardcheck_oracles.case import SUITES
 from shardcheck_oracles.evaluate import expected_outputs
 from shardcheck_oracles.laws import LAWS
 from shardcheck_oracles.tensor import DTYPES
+from support import generated
 
 
 @settings(max_examples=200, suppress_health_check=list(HealthCheck))

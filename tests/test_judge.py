@@ -1,12 +1,12 @@
 import numpy as np
 from msgspec.structs import replace
-from support import case_of, generated, given, mesh, psum_case, spec
 
 from shardcheck_oracles import ops, propagation
 from shardcheck_oracles.judge import COLLAPSED, judge
 from shardcheck_oracles.laws import HEADLINE
 from shardcheck_oracles.outcome import Observation, Witness, gist
 from shardcheck_oracles.program import Step
+from support import case_of, generated, given, mesh, psum_case, spec
 
 
 def seen(*buffers, dtype=np.int32):

@@ -3,13 +3,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
-from support import mesh, spec
 
 from shardcheck import strategies
 from shardcheck_oracles import layout
 from shardcheck_oracles.data import Scattered
 from shardcheck_oracles.mesh import SubAxis
 from shardcheck_oracles.tensor import InvalidCaseError, TensorType, cut
+from support import mesh, spec
 
 
 def held(shape, sharding, on):

@@ -4,7 +4,6 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import generated, shardcheck, summary
 
 from shardcheck.errors import UsageError
 from shardcheck.inputs.modules import annotations, meshing, parsing
@@ -13,6 +12,7 @@ from shardcheck.inputs.modules.scaling import scaled_down
 from shardcheck_oracles import layout
 from shardcheck_oracles.infer import case_types
 from shardcheck_oracles.tensor import InvalidCaseError
+from support import generated, shardcheck, summary
 
 HLO = """HloModule step, num_partitions=4
 

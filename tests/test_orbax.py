@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import shardcheck
 
 from shardcheck import store
 from shardcheck.errors import UsageError
 from shardcheck.inputs import orbax
+from support import shardcheck
 
 
 def sharding_file(**changes):

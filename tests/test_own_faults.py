@@ -13,6 +13,13 @@ import time
 import psutil
 import pytest
 from msgspec.structs import replace
+
+from shardcheck import formats, store
+from shardcheck.backends import Backend
+from shardcheck.options import BackendOptions
+from shardcheck_oracles import ops
+from shardcheck_oracles.mesh import Axis, Mesh
+from shardcheck_oracles.tensor import TensorType
 from support import (
     all_gone,
     given,
@@ -27,13 +34,6 @@ from support import (
     summary,
     wait_for,
 )
-
-from shardcheck import formats, store
-from shardcheck.backends import Backend
-from shardcheck.options import BackendOptions
-from shardcheck_oracles import ops
-from shardcheck_oracles.mesh import Axis, Mesh
-from shardcheck_oracles.tensor import TensorType
 
 QUICK = ("--suite", "placement", "--workers", 1)
 
@@ -199,7 +199,8 @@ def test_of_two_runs_into_one_folder_one_is_refused(tmp_path):
 
 def worker_with(tmp_path, code):
     """A backend whose workers run this code whenever JAX compiles."""
-    hook = f"import jax, os\nold = jax.stages.Lowered.compile\ndef new(*a):\n {code}\n return old(*a)\n"
+    hook = "import jax, os\nold = jax.stages.Lowered.compile\n"
+    hook += f"def new(*a):\n {code}\n return old(*a)\n"
     (tmp_path / "sitecustomize.py").write_text(hook + "jax.stages.Lowered.compile = new\n")
     return Backend(BackendOptions("cpu", variables={"PYTHONPATH": str(tmp_path)}))
 

@@ -1,11 +1,11 @@
 """Eight faults of JAX and XLA, with their right answers written out."""
 
 import pytest
-from support import case_of, given, mapped, mesh, scalar, session_in, spec
 
 from shardcheck_oracles import ops
 from shardcheck_oracles.evaluate import expected_outputs
 from shardcheck_oracles.program import Program, Step
+from support import case_of, given, mapped, mesh, scalar, session_in, spec
 
 WHOLE, SPLIT, WHOLE_2D = spec(""), spec("x"), spec("", "")
 

@@ -3,7 +3,6 @@ import shutil
 import signal
 
 import pytest
-from support import psum_case, result_count, session_in, shardcheck, started, summary, wait_for
 
 from shardcheck import store
 from shardcheck.backends import Backend
@@ -16,6 +15,7 @@ from shardcheck.triage.known_faults import KNOWN_FAULTS
 from shardcheck_oracles import coverage
 from shardcheck_oracles.laws import LAWS
 from shardcheck_reports import tables
+from support import psum_case, result_count, session_in, shardcheck, started, summary, wait_for
 
 PROFILE = """
 name = "young"
@@ -46,7 +46,7 @@ def profile_of(tmp_path, text):
 def test_the_list_covers_every_op_law_and_known_fault():
     listed = mustpass.load()
     # A released list never changes: a new one gets a new version.
-    assert listed.sha256 == "LISTSHA"
+    assert listed.sha256 == "ada4a9ccce8d8c4c63da19ca1ab1704be8d8983b4ddd7113329f3db6643ec2d5"
     assert {u.op for case in listed.cases for u in coverage.uses(case)} >= set(
         coverage.all_op_names()
     )

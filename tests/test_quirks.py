@@ -3,11 +3,11 @@
 import os
 
 import pytest
-from support import generated, session_in
 
 from shardcheck.backends import Backend
 from shardcheck.options import BackendOptions
 from shardcheck.planting.faults import QUIRKS
+from support import generated, session_in
 
 CASES = int(os.environ.get("SHARDCHECK_QUIRK_CASES", "30"))
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import given, mapped, mesh, spec
 
+from interpreter import lowered
 from shardcheck import formats
 from shardcheck_generators import growth
 from shardcheck_generators.choices import strategy
@@ -21,6 +21,7 @@ from shardcheck_oracles.bounds import Value
 from shardcheck_oracles.evaluate import apply, expected_outputs
 from shardcheck_oracles.rewrite import on_one_device
 from shardcheck_oracles.tensor import NUMPY
+from support import given, mapped, mesh, spec
 
 RECIPES = [recipe for recipe in growth.PLAIN + regions.RECIPES if recipe.name != "shard_map"]
 X = ("x",)
@@ -55,7 +56,12 @@ def test_exact_differences_agree_with_unsharded_jax(topic, backend):
 def test_references_agree_with_stablehlos_interpreter(tmp_path):
     lacking = ("fft", "cholesky", "triangular_solve", "approx_top_k", "top_k", "random_bits")
     recipes = [recipe for recipe in RECIPES if recipe.name not in lacking]
-    cases = [(r.name, formats.case_text(c)) for r in recipes for c in unsharded_cases(r, 8)]
+    cases = [
+        (recipe.name, formats.case_text(case), text)
+        for recipe in recipes
+        for case in unsharded_cases(recipe, 12)
+        if (text := lowered(case))
+    ]
     (tmp_path / "cases.json").write_text(json.dumps(cases))
     script = Path(__file__).with_name("interpreter.py")
     ran = subprocess.run(

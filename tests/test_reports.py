@@ -6,7 +6,6 @@ from xml.etree import ElementTree
 
 import pytest
 from msgspec.structs import replace
-from support import given, mapped, mesh, psum_case, session_in, spec
 
 from shardcheck import store
 from shardcheck.backends import Backend
@@ -14,6 +13,7 @@ from shardcheck.options import BackendOptions
 from shardcheck_oracles import ops
 from shardcheck_oracles.mesh import Axis, Mesh
 from shardcheck_reports import documents
+from support import given, mapped, mesh, psum_case, session_in, spec
 
 NAME = "<script>document.title='x'</script>|```[a](b)]]>"
 

@@ -1,8 +1,8 @@
 import pytest
-from support import generated, shardcheck, summary
 
 from shardcheck.hlo.text import leaves_before, replica_groups
 from shardcheck.simulation import can_screen
+from support import generated, shardcheck, summary
 
 
 @pytest.mark.parametrize(

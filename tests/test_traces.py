@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import shardcheck, summary
 
 from shardcheck.errors import UsageError
 from shardcheck.inputs.mpi import replay, semantics, steps, trace
+from support import shardcheck, summary
 
 CALLS = """\
 {r} init 1

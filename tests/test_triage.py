@@ -4,8 +4,6 @@ from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
-from support import generated, given, mesh, psum_case, session_in, spec
-from test_published_faults import FAULTS
 
 from shardcheck.backends import Backend
 from shardcheck.options import BackendOptions
@@ -17,6 +15,8 @@ from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.program import Program, Step
 from shardcheck_oracles.rewrite import pruned
+from support import generated, given, mesh, psum_case, session_in, spec
+from test_published_faults import FAULTS
 
 pytestmark = pytest.mark.usefixtures("needs_hook")
 STRIDED_SLICE = FAULTS["strided-slice-wrong-start"][0]

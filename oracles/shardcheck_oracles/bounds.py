@@ -44,7 +44,7 @@ def identity(kind: Combiner, like: Array) -> Any:
     """The element that `kind` ignores, in the type that `like` is computed in."""
     traits, dtype = traits_of(like), widen(like[(None, ...)][:0]).dtype
     if kind == "and":
-        return np.invert(np.zeros((), dtype))
+        return np.array(-1).astype(dtype)
     if kind == "maximum":
         return np.array(-np.inf if traits.rounds else traits.lowest, dtype)
     if kind == "minimum":

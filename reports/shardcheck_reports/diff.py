@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardcheck_oracles.outcome import FAILURES, Verdict, gist
 from shardcheck_oracles.run import Finding, Result, Summary
@@ -74,7 +74,7 @@ class Diff:
         return Table([kind, "verdict", "cases", "for example"], rows)
 
     def _measure(self, label: str, field: str) -> list[str]:
-        values = {
+        values: dict[str, Any] = {
             name: (a.topic, getattr(a, field), getattr(b, field))
             for name, (a, b) in self.shared.items()
             if a.verdict == b.verdict == "pass"

@@ -1,6 +1,7 @@
 """Every format that a report comes in."""
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 from xml.etree import ElementTree
@@ -56,7 +57,7 @@ def junit(report: Report) -> str:
         item = ElementTree.SubElement(
             suite, "testcase", classname=f"shardcheck.{group}", name=topic
         )
-        counts = report.topics.get(key, {})
+        counts = report.topics.get(key, Counter())
         message = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
         if key in failing:
             failure = ElementTree.SubElement(item, "failure", message=message)

@@ -24,7 +24,9 @@ def qualify(settings: Settings, resume: bool) -> int:
     if resume and not settings.out:
         raise UsageError("--resume needs the bundle's folder as --out")
     folder, vendor = settings.out or store.default_folder(), settings.profile
-    earlier = bundle.read_manifest(folder) if resume else store.require_unused(folder)
+    earlier = bundle.read_manifest(folder) if resume else None
+    if not resume:
+        store.require_unused(folder)
     with Backend(settings.backend, None, vendor) as backend:
         summary = backend.summary("qualify", None, strict=settings.strict)
         manifest = bundle.Manifest(

@@ -30,7 +30,7 @@ def selftest(
     cases: int | None,
     seed: int,
 ) -> int:
-    """Plants faults under the backend, and shows how soon each is caught. Exits with 1 if any escapes."""
+    """Plants faults, and shows how soon each is caught. Exits with 1 if any escapes."""
     from concurrent.futures import ThreadPoolExecutor
 
     from shardcheck import formats

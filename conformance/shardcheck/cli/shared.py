@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from shardcheck.profile import Profile
 
 _BACKEND_FLAGS = (
-    "platform", "plugin", "devices", "partitioner", "timeout", "processes", "coordinator", "planted",
+    "platform", "plugin", "devices", "partitioner", "timeout",
+    "processes", "coordinator", "planted",
 )  # fmt: skip
 MAX_DEVICES = 4096
 SUITES = ("placement", "identities", "collectives", "programs", "transforms", "propagation")

@@ -23,7 +23,7 @@ from shardcheck_oracles.mesh import Sharding
 from shardcheck_oracles.outcome import Witness
 from shardcheck_oracles.program import Program, Step
 from shardcheck_oracles.rewrite import map_steps, renumbered
-from shardcheck_oracles.tensor import InvalidCaseError, TensorType
+from shardcheck_oracles.tensor import DType, InvalidCaseError, TensorType
 
 _SMALL_ENOUGH = 1 << 16
 """Elements. A case with no more than this keeps its true sizes."""
@@ -124,8 +124,12 @@ def _true_size_plans(module: Module, context: Context) -> None:
         )
 
 
+def _widest_float(context: Context) -> DType:
+    return "f64" if "f64" in context.checker.environment.dtypes else "f32"
+
+
 def widest(case: Case, context: Context) -> Case:
-    return values.promoted(case, "f64" if "f64" in context.checker.environment.dtypes else "f32")
+    return values.promoted(case, _widest_float(context))
 
 
 def _with_short_loops(case: Case, context: Context) -> Case:
@@ -167,7 +171,7 @@ def _whole(module: Module, context: Context) -> Iterator[Case]:
     judged = [ratio for ratio in share if ratio < 1e-3]
     context.note(
         f"The whole module has {_elements(small):,} of its {_elements(module.case):,} elements, in "
-        f"{max(i.type.dtype for i in case.inputs if i.type.traits.rounds) if any(i.type.traits.rounds for i in case.inputs) else 'integers'}. "
+        f"{_widest_float(context)}. "
         f"{len(judged)} of its {len(wanted)} outputs have a tolerance under 0.1% "
         f"(at most {max(judged, default=math.nan):.0e} of their size)."
     )

@@ -142,8 +142,8 @@ def relations(step: Step, types: Types, mesh: Mesh) -> Iterator[Tie | Product]:
             for result in step.results:
                 yield from _paired(x, others(rank, op.dims), result, range(types[result].rank))
         case ops.ReduceWindow() | ops.SelectAndScatter():
-            for tie, dim in zip(_alike(values, types), op.window, strict=True):
-                yield tie if dim == ops.WindowDim() else tie._replace(multiples=[1])
+            for tie, window in zip(_alike(values, types), op.window, strict=True):
+                yield tie if window == ops.WindowDim() else tie._replace(multiples=[1])
         case ops.TopK():
             *rows, last = _alike(values, types)
             yield from (*rows, *_fixed(*last.dims[op.k <= SMALL :]))
@@ -156,19 +156,19 @@ def relations(step: Step, types: Types, mesh: Mesh) -> Iterator[Tie | Product]:
             yield from _paired(x, leading, out, range(len(leading)))
             yield from _paired(y, right, out, range(len(leading), types[out].rank))
         case ops.Convolution():
-            lhs, rhs, result = (
+            lhs, rhs, made = (
                 [(v, d) for d in order]
                 for v, order in zip(
                     values, (op.lhs_layout, op.rhs_layout, op.result_layout), strict=True
                 )
             )
             grouped = [1] * (op.feature_groups * op.batch_groups > 1)
-            yield Tie([lhs[0], result[0]], [1] * (op.batch_groups > 1))
+            yield Tie([lhs[0], made[0]], [1] * (op.batch_groups > 1))
             yield from (
                 Tie([lhs[1], rhs[1]], [1] * (op.feature_groups > 1)),
-                Tie([rhs[0], result[1]], grouped),
+                Tie([rhs[0], made[1]], grouped),
             )
-            yield from _fixed(*lhs[2:], *rhs[2:], *result[2:])
+            yield from _fixed(*lhs[2:], *rhs[2:], *made[2:])
         case ops.RegionOp():
             yield from _regions(step, types)
         case _:

@@ -107,5 +107,5 @@ def cases(module: Module, context: Context) -> Iterator[Case]:
         context.note(
             f"No reference for {reason} (as at {listed[0].instruction.name}): {len(found)} of its "
             f"{len(distinct)} forms are compared with the backend's unsharded result, and "
-            f"{len(distinct) - len(found)} NOT CHECKED. The whole program gets generated values for it."
+            f"{len(distinct) - len(found)} NOT CHECKED. Elsewhere it is given generated values."
         )

@@ -21,7 +21,8 @@ from shardcheck_oracles.tensor import Ints, InvalidCaseError, TensorType, narrow
 MAX_INSTRUCTIONS = 2_000_000
 _PASSED_THROUGH = (
     "Sharding", "xla.sdy.FuncResultSharding", "xla.sdy.PropagationBarrier", "identity",
-    "pipeline_marker", "annotate_device_placement", "LayoutConstraint", "MoveToHost", "MoveToDevice",
+    "pipeline_marker", "annotate_device_placement", "LayoutConstraint",
+    "MoveToHost", "MoveToDevice",
 )  # fmt: skip
 _TO_LOCAL = ("SPMDFullToShardShape", "xla.sdy.GlobalToLocalShape")
 _TO_GLOBAL = ("SPMDShardToFullShape", "xla.sdy.LocalToGlobalShape")
@@ -46,7 +47,7 @@ class Importer(ModuleReader):
         self.shardings: dict[int, Sharding] = {}
         """Those of parameters too."""
         self.manual: dict[int, Sharding | None] = {}
-        """For a `shard_map`, by its first result: its manual axes as one dimension, or None for all."""
+        """By a `shard_map`'s first result: its manual axes as one dimension, or None for all."""
         self.lacking: list[Lacking] = []
         self.problems: list[str] = []
         self.remarks: dict[str, None] = {}
@@ -146,7 +147,7 @@ class _AnnotatedBody(Body):
             self.module.remarks[
                 "Sorts are checked in ascending order, whatever their comparator."
             ] = None
-            return self.add_many(ops.Sort(*i.ints("dimensions")), args, len(args))
+            return self.add_many(ops.Sort(i.ints("dimensions")[0]), args, len(args))
         if i.opcode == "broadcast" and list(dims := i.ints("dimensions")) != sorted(dims):
             order = tuple(sorted(range(len(dims)), key=dims.__getitem__))
             op = ops.BroadcastInDim(i.types[0].shape, tuple(sorted(dims)))

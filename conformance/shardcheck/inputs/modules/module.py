@@ -72,7 +72,7 @@ def _read(importer: Importer) -> Module:
 
 
 def inferred_shardings(case: Case, types: Types) -> Mapping[int, Sharding]:
-    """Annotations where there are any. Elsewhere, each dimension takes the axes of its operand's."""
+    """Where there is no annotation, each dimension takes the axes of its operand's."""
     known = {v: given.sharding for v, given in zip(case.program.params, case.inputs, strict=True)}
 
     def visit(program: Program) -> None:

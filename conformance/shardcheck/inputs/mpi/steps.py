@@ -82,7 +82,8 @@ def _joined(calls: Mapping[int, tuple[str, Call]], ranks: int) -> Exchange:
         claimed = _claims(call, rank, ranks)
         for source, target in np.argwhere((claimed >= 0) & (counts >= 0) & (claimed != counts))[:1]:
             author = int(authors[source, target])
-            what = f"what {call.action} sends from {source} to {target}, {counts[source, target]} or {claimed[source, target]}"
+            both = f"{counts[source, target]} or {claimed[source, target]}"
+            what = f"what {call.action} sends from {source} to {target}, {both}"
             raise _disagreement((author, calls[author][0]), (rank, place), what)
         authors[claimed >= 0], counts[claimed >= 0] = rank, claimed[claimed >= 0]
     guess = "" if lead.type < len(_DTYPES) else f"datatype {lead.type} is replayed as bytes"
@@ -111,12 +112,13 @@ def _collectives(trace: Trace) -> Iterator[Exchange]:
             yield _joined(dict(zip(listed, step, strict=True)), trace.ranks)
     if extra := listed[longest][len(listed[shortest]) :]:
         raise UsageError(
-            f"ranks {shortest} and {longest} disagree: only {longest} calls the {extra[0][1].action} at {extra[0][0]}"
+            f"ranks {shortest} and {longest} disagree: "
+            f"only {longest} calls the {extra[0][1].action} at {extra[0][0]}"
         )
 
 
 def _messages(trace: Trace) -> Iterator[Exchange]:
-    """Distinct messages of one size, in rounds in which each rank sends and receives at most one."""
+    """Distinct messages of one size, in rounds where a rank sends and receives at most one."""
     pairs: dict[tuple[int, DType], dict[tuple[int, int], None]] = defaultdict(dict)
     balance: Counter[tuple[int, int]] = Counter()
     open_ended = {
@@ -136,9 +138,10 @@ def _messages(trace: Trace) -> Iterator[Exchange]:
                     pairs[call.sent[0], _dtype(call.type)][pair] = None
     for (source, target), excess in balance.items():
         if excess:
-            more = "sends than it receives" if excess > 0 else "receives than were sent"
+            more = "more" if excess > 0 else "fewer"
             raise UsageError(
-                f"ranks {source} and {target} disagree: {target} gets {abs(excess)} more {more} from {source}"
+                f"ranks {source} and {target} disagree: "
+                f"{source} sends {abs(excess)} {more} messages than {target} receives"
             )
     for (count, dtype), waiting in pairs.items():
         while waiting:

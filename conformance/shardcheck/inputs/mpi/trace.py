@@ -122,8 +122,8 @@ def _has_tags(lines: Sequence[Line]) -> bool:
     ):
         return True
     raise UsageError(
-        f"{unclear[0].where}: this could be peer, tag and count, or the older peer, count and type; "
-        "add the type as a fourth number"
+        f"{unclear[0].where}: this could be peer, tag and count, "
+        "or the older peer, count and type; add the type as a fourth number"
     )
 
 

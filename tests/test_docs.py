@@ -1,0 +1,35 @@
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+from shardcheck.profile import read_profile
+
+ROOT = Path(__file__).parents[1]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
+
+
+def test_the_generated_tables_are_current():
+    for path, text in runpy.run_path(ROOT / "docs" / "tables.py")["pages"]():
+        assert path.read_text() == text
+
+
+def test_the_python_examples_run(tmp_path):
+    (tmp_path / "test_examples.py").write_text("\n".join(blocks("docs/inputs.md", "python")))
+    ran = subprocess.run(
+        [sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert "1 passed" in ran.stdout, ran.stdout
+
+
+def test_the_example_profile_is_valid(tmp_path):
+    (tmp_path / "profile.toml").write_text(*blocks("docs/qualification.md", "toml"))
+    assert len(read_profile(tmp_path / "profile.toml").waivers) == 1
+
+
+def test_ci_calls_the_readmes_test_command():
+    assert blocks("README.md", "sh")[1].strip() in (ROOT / ".ci" / "run").read_text()
