@@ -106,15 +106,7 @@ def test_two_processes_judge_each_others_buffers(tmp_path, needs_hook):
     assert (found["environment"]["processes"], result_count(tmp_path / "stock")) == (2, 20)
     assert found["counts"]["pass"] >= 14
     case = saved(psum_case(8), tmp_path / "case.json")
-    shardcheck(
-        "replay",
-        case,
-        "--processes",
-        2,
-        "--plant",
-        "all-reduce-doubled@1",
-        "--out",
-        tmp_path / "bad",
-    )
+    planted = ("--processes", 2, "--plant", "runtime-drops-a-bit@1")
+    shardcheck("replay", case, *planted, "--out", tmp_path / "bad")
     (result,) = store.read_results(tmp_path / "bad")
     assert set(result.outcome.mismatch.wrong) == {4, 5, 6, 7}

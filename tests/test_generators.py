@@ -43,7 +43,7 @@ def test_each_law_holds_in_the_oracle_by_each_route():
 
 
 def test_the_stream_reaches_every_op_split_dtype_and_mode():
-    cases = itertools.islice(stream.cases(list(topics.TOPICS), Target(), 0), 1500)
+    cases = itertools.islice(stream.cases(list(topics.TOPICS), Target(), 0), 2500)
     uses = {use for case in cases for use in coverage.uses(case)}
     assert {use.op for use in uses} >= set(coverage.all_op_names())
     assert {use.split for use in uses} == set(coverage.SPLITS)

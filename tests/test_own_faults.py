@@ -19,10 +19,11 @@ from shardcheck.backends import Backend
 from shardcheck.options import BackendOptions
 from shardcheck_oracles import ops
 from shardcheck_oracles.mesh import Axis, Mesh
-from shardcheck_oracles.tensor import TensorType
+from shardcheck_oracles.tensor import InvalidCaseError, TensorType
 from support import (
     all_gone,
     given,
+    mapped,
     mesh,
     psum_case,
     result_count,
@@ -68,8 +69,10 @@ def test_a_killed_worker_costs_at_most_one_case(victim, tmp_path):
         doomed.kill()
     output, _ = process.communicate(timeout=120)
     assert result_count(tmp_path) == 250
-    assert "killed by SIGKILL" in output
-    assert "did not happen again" in output
+    # A worker that is killed between two cases costs none.
+    lost = [r for r in store.read_results(tmp_path) if "SIGKILL" in r.outcome.detail]
+    assert len(lost) <= 1
+    assert ("did not happen again" in output) == bool(lost)
 
 
 def test_a_killed_process_of_a_group_loses_no_result(tmp_path):
@@ -249,10 +252,10 @@ def test_a_bad_case_file_is_exit_2(cause, text, tmp_path):
 
 
 def test_a_name_in_a_case_is_never_run(backend, tmp_path):
-    from support import mapped
-
-    name = f"'+str(open('{tmp_path}/ran','w'))+'"
+    name = f"a]);open(bytes({list(bytes(tmp_path / 'ran'))}),chr(119))#"
     source = given([1, 2], spec([name]))
     case = mapped(ops.AllReduce((name,), None, "add"), Mesh.over([Axis(name, 2)]), source)
     assert backend.first.judged(case).verdict == "pass"
     assert not (tmp_path / "ran").exists()
+    with pytest.raises(InvalidCaseError, match="quotes"):
+        Mesh.over([Axis("'+str(1)+'", 2)]).validate()

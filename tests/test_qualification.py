@@ -126,7 +126,7 @@ def test_verify_rejects_an_edit_even_with_new_checksums(edit, problem, sealed, t
         (PROFILE + 'dtypes = ["f33"]', "claims.dtypes"),
         (PROFILE + 'ops = ["dynamic_slise"]', "dynamic_slise"),
         (PROFILE + WAIVER.format(id="a", op="add").replace("https://bugs.example/1", ""), "bug"),
-        (PROFILE + "[claims", "line"),
+        (PROFILE + "ops = add\n", "line"),
     ],
 )
 def test_a_typo_in_a_profile_names_the_key(text, key, tmp_path):

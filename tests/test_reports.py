@@ -15,7 +15,7 @@ from shardcheck_oracles.mesh import Axis, Mesh
 from shardcheck_reports import documents
 from support import given, mapped, mesh, psum_case, session_in, spec
 
-NAME = "<script>document.title='x'</script>|```[a](b)]]>"
+NAME = "<script>document.title=1</script>|```[a](b)]]>"
 
 
 @pytest.fixture(scope="module")

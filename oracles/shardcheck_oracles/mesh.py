@@ -86,7 +86,7 @@ class Mesh(Struct, frozen=True):
 
     def validate(self) -> None:
         require(len(set(self.names)) == len(self.axes), f"mesh {self} repeats an axis name")
-        plain = all(name.isprintable() and not {*name} & {*'"\\'} for name in self.names)
+        plain = all(name.isprintable() and not {*name} & {*"'\"\\"} for name in self.names)
         require(plain, "axis names cannot hold quotes, backslashes or control characters")
         require(all(size > 0 for size in self.shape), f"mesh {self} has an empty axis")
         require(math.prod(self.shape) == self.size, f"mesh {self} lists {self.size} devices")

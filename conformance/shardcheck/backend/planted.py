@@ -77,6 +77,10 @@ def _flipped_bit() -> None:
     _after_execution(change)
 
 
+def _without_a_bit(part: Any) -> Any:
+    return part & ~np.int32(64) if part.dtype == np.int32 else part
+
+
 def _in_device_order(parts: list[Any], array: Any) -> list[Any]:
     ids = [shard.device.id for shard in array.addressable_shards]
     return [parts[sorted(ids).index(each)] for each in ids]
@@ -112,7 +116,9 @@ def _fused_multiply_add() -> None:
             a, b, c = (
                 p.op("convert", x, dtype="f64") for x in (*products[product].split(", "), addend)
             )
-            return p.op("convert", p.op("add", p.op("multiply", a, b, dtype="f64"), c, dtype="f64"))
+            exact = p.op("add", p.op("multiply", a, b, dtype="f64"), c, dtype="f64")
+            # XLA rejects a fused instruction that nothing uses.
+            return p.op("select", p.compare(p.x, "EQ", p.x), p.op("convert", exact), p.x)
 
         return fused
 
@@ -133,6 +139,7 @@ def _no_64_bit() -> None:
 _INSTALLERS: dict[str, Callable[[], None]] = {
     "runtime-stale-result": _stale_result,
     "runtime-flips-a-bit-now-and-then": _flipped_bit,
+    "runtime-drops-a-bit": lambda: _after_execution(lambda parts: list(map(_without_a_bit, parts))),
     "transfer-ignores-device-order": lambda: _after_transfer(_in_device_order),
     "transfer-loses-negative-zero": lambda: _after_transfer(
         lambda parts, _: [np.where(part == 0, np.zeros_like(part), part) for part in parts]
@@ -145,11 +152,13 @@ _INSTALLERS: dict[str, Callable[[], None]] = {
 
 
 def plant(request: str) -> None:
-    """`NAME@RANK` plants it in that process alone."""
+    """`NAME@RANK` plants a fault of the runtime in that process alone."""
     name, _, rank = request.partition("@")
     edits = faults.FAULTS | faults.COMPILED_QUIRKS
     if name not in edits and name not in _INSTALLERS:
         raise ValueError(f"there is no planted fault {name!r}")
+    if rank and name in edits:
+        raise ValueError("processes whose compiled programs differ wait for each other forever")
     if rank and int(rank) != jax.process_index():
         return
     if name in edits:

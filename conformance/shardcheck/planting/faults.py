@@ -225,6 +225,7 @@ SYMPTOMS = {
 """Each other fault gives a wrong value."""
 RUNTIME_FAULTS = (
     "runtime-stale-result",
+    "runtime-drops-a-bit",
     "runtime-flips-a-bit-now-and-then",
     "transfer-ignores-device-order",
     "transfer-loses-negative-zero",

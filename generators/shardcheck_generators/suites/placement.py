@@ -33,7 +33,11 @@ def _chain(
     type_ = TensorType(
         "f32" if sums and dtype in EXOTIC_DTYPES else dtype, basics.shape(choose, counts)
     )
-    bound = type_.traits.capacity / mesh.extent(shardings[0].unreduced)
+    terms = mesh.extent(shardings[0].unreduced)
+    # The magnitude of a complex number counts both of its parts.
+    bound = (
+        type_.traits.capacity / terms / (2 if terms > 1 and type_.traits.kind == "complex" else 1)
+    )
     specials = not sums and choose.chance(0.3)
     data = basics.data(basics.seed(choose), type_.dtype, bound, specials=specials)
     steps = tuple(

@@ -37,12 +37,22 @@ class Lacking(NamedTuple):
     shardings: list[Sharding | None]
 
 
+def _frames(text: str) -> dict[str, str]:
+    """The file and line of each stack frame in the tables above a module."""
+    names = re.search(r"^FileNames\n((?:.+\n)*)", text, re.M)
+    files = dict(re.findall(r'(\d+) "(.{2,})"', names[1] if names else ""))
+    located = re.findall(r"^(\d+) \{file_name_id=(\d+) \S+ line=(\d+)", text, re.M)
+    places = {place: f"{files[file]}:{line}" for place, file, line in located if file in files}
+    frames = re.findall(r"^(\d+) \{file_location_id=(\d+)", text, re.M)
+    return {frame: places[place] for frame, place in frames if place in places}
+
+
 class Importer(ModuleReader):
     """Shardings come out on meshes of their own, and collectives over device ids."""
 
     def __init__(self, text: str, origin: str) -> None:
         super().__init__(text)
-        self.origin = origin
+        self.origin, self.frames = origin, _frames(text)
         self.meshes = annotations.shardy_meshes(text.partition("\n")[0])
         self.shardings: dict[int, Sharding] = {}
         """Those of parameters too."""
@@ -78,9 +88,11 @@ def _frontend(i: Instruction, key: str) -> str:
     return found[1] if found else ""
 
 
-def _source(i: Instruction) -> str:
-    place = re.search(r'source_file="(.{2,}?)" source_line=(\d+)', i.attributes)
-    return f"{place[1]}:{place[2]}" if place else i.name
+def _source(i: Instruction, frames: dict[str, str]) -> str:
+    if place := re.search(r'source_file="(.{2,}?)" source_line=(\d+)', i.attributes):
+        return f"{place[1]}:{place[2]}"
+    frame = re.search(r"stack_frame_id=(\d+)", i.attributes)
+    return frames.get(frame[1], i.name) if frame else i.name
 
 
 class _AnnotatedBody(Body):
@@ -115,7 +127,9 @@ class _AnnotatedBody(Body):
             module.lacking.append(Lacking(str(error), i, tuple(operands), shardings))
             numbers = tuple(self.add(ops.Constant(t, Scattered(0, 0, 1))) for t in i.types)
         if i.opcode not in ("call", "fusion"):
-            self.steps[first:] = [replace(step, source=_source(i)) for step in self.steps[first:]]
+            self.steps[first:] = [
+                replace(step, source=_source(i, self.module.frames)) for step in self.steps[first:]
+            ]
         if i.opcode == "constant" and isinstance(op := self.steps[-1].op, ops.Constant):
             self.constants[numbers[0]] = op
         pairs = zip(numbers, shardings, strict=False)
@@ -131,7 +145,7 @@ class _AnnotatedBody(Body):
         step = self.steps[-1] if len(self.steps) > first else None
         if not step or number not in step.results:
             number = self.add(ops.Reshard(), number)
-            step = replace(self.steps[-1], source=_source(i))
+            step = replace(self.steps[-1], source=_source(i, self.module.frames))
         shardings = [
             sharding if v == number else step.sharding(n) for n, v in enumerate(step.results)
         ]
@@ -190,7 +204,7 @@ class _AnnotatedBody(Body):
         results = self.add_many(
             ops.ShardMap((), specs, out_specs, False), wholes, len(i.types), region
         )
-        self.steps[-1] = replace(self.steps[-1], source=_source(i))
+        self.steps[-1] = replace(self.steps[-1], source=_source(i, self.module.frames))
         self.module.manual[results[0]] = axes[0]
         local = self.module.fresh(i.types).numbers
         self.leaving |= {number: (len(self.steps) - 1, index) for index, number in enumerate(local)}
