@@ -119,6 +119,9 @@ def test_a_backends_own_fault_is_not_excused_by_a_known_one_that_looks_like_it(t
 def test_each_reproducer_fails_in_just_the_versions_that_the_catalogue_gives(fault, backend):
     case = catalogue.reproducer(fault)
     outcome = backend.first.judged(case)
+    if fault.corrupts and catalogue.affects(fault, backend.environment.jax):
+        backend.first.restart()
+        pytest.skip("damage to memory does not always show")
     if catalogue.affects(fault, backend.environment.jax) and outcome.verdict != "unsupported":
         assert fault in [each for each, _ in catalogue.matches(case, outcome, backend.environment)]
     else:

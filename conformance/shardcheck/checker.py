@@ -72,6 +72,10 @@ class Checker:
         with self._turn:
             return self.worker.call(function, *args, timeout=timeout)
 
+    def restart(self) -> None:
+        with self._turn:
+            self.worker.stop()
+
     def _observation(self, function: str, *args: Any, timeout: float) -> Observation:
         try:
             with self._turn:

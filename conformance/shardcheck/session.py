@@ -46,7 +46,7 @@ class Session:
         missing = self.backend.unclaimed(case)
         ran, outcome = (case, Outcome("unsupported", missing)) if missing else checker.check(case)
         if catalogue.may_corrupt_memory(case, checker.environment):
-            checker.worker.stop()
+            checker.restart()
         result = Result(
             case.id,
             case.suite,

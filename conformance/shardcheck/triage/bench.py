@@ -42,6 +42,10 @@ class Bench:
             return self.screener.alone(case, timeout)
         return self.checker.judged(case, timeout=timeout)
 
+    def run_afresh(self, case: Case) -> Outcome:
+        self.checker.restart()
+        return self.run(case)
+
     def simulate(self, case: Case, timeout: float | None = None) -> Outcome:
         """In simulation, wherever that can be done."""
         if self.screener and simulation.can_screen(case):

@@ -79,6 +79,10 @@ class Investigation:
     def _explain(self, case: Case, outcome: Outcome) -> tuple[Finding, Suspicion | None]:
         """Shrinks in simulation where the failure shows there, if the backend then agrees."""
         bench, started = self.bench, time.monotonic()
+        if outcome.detail.startswith("killed by SIG"):
+            # A candidate that survives may have damaged memory, and the next would get the blame.
+            found = self._shrunk(case, outcome, bench.run_afresh, started)
+            return found or (self._flaky(case, outcome), None)
         if outcome.verdict != "timeout" and bench.screener and can_screen(case):
             in_compiler = bench.screening and outcome.verdict != "mismatch"
             shown = outcome if in_compiler else bench.simulate(case)

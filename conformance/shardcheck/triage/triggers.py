@@ -186,3 +186,14 @@ def off_coprime_axes(case: Case) -> Case:
         inputs=tuple(replace(i, sharding=i.sharding.renamed(mapping)) for i in case.inputs),
         outputs=tuple(output.renamed(mapping) for output in case.outputs),
     )
+
+
+def reduces_integers_bitwise(site: Site) -> bool:
+    return (
+        isinstance(site.op, ops.Reduce)
+        and site.partitioned
+        and any(
+            kind in ("and", "or", "xor") and type_.dtype != "bool"
+            for kind, type_ in zip(site.op.kinds, site.results, strict=True)
+        )
+    )

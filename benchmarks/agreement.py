@@ -1,0 +1,46 @@
+"""How often the simulator and built-in CPU give a case the same verdict.
+
+python benchmarks/agreement.py [CASES]
+"""
+
+import itertools
+import sys
+from collections import Counter
+
+from tabulate import tabulate
+
+from common import Backend, BackendOptions, fresh_seed, new_session
+from shardcheck.simulation import CANNOT_SIMULATE, can_screen
+from shardcheck_generators import stream, topics
+from shardcheck_oracles.case import SUITES
+
+
+def main(count=5000):
+    seed, pairs, left_out = fresh_seed(), Counter(), 0
+    with Backend(BackendOptions("cpu")) as backend:
+        session, screener = new_session(backend, "run"), backend.own_screener(backend.first)
+        print(f"{backend.environment}, seed {seed}, results in {session.writer.folder}", flush=True)
+        draws = stream.plain_cases(topics.in_suites(SUITES), backend.target, seed)
+        for case in (draw(0) for draw in itertools.islice(draws, count)):
+            result, findings = session.check(backend.first, case)
+            if not can_screen(case):
+                left_out += 1
+                continue
+            simulated = screener.alone(case)
+            verdict = simulated.verdict
+            if simulated.detail.startswith(CANNOT_SIMULATE):
+                verdict = "cannot be simulated"
+            cause = ""
+            if verdict != result.verdict and findings:
+                cause = findings[0].known or "new"
+            elif verdict != result.verdict and simulated.failed:
+                cause = f"case {case.id}"
+            pairs[verdict, result.verdict, cause] += 1
+        session.writer.finish(complete=True)
+    rows = [[*pair, cases] for pair, cases in pairs.most_common()]
+    print(tabulate(rows, ["simulated", "run", "cause of the difference", "cases"]))
+    print(f"{left_out} of {count} cases are of kinds that are never screened")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
