@@ -62,9 +62,8 @@ def main(count=100_000):
     for cases in (count // 10, count):
         large = enlarged(small, cases)
         report = timed(shardcheck("report", large, "--format", "html"))
-        print(
-            f"{cases} cases: report {report:.1f}, diff {timed(shardcheck('diff', large, large)):.1f}"
-        )
+        diff = timed(shardcheck("diff", large, large))
+        print(f"{cases} cases: report {report:.1f}, diff {diff:.1f}")
 
 
 if __name__ == "__main__":

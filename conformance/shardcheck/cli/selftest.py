@@ -53,7 +53,9 @@ def selftest(
             listed = list(stream.cases(topics.in_suites(suites), stock.target, seed, part))
         else:
             tier = mustpass.load().for_tier(mustpass.tier_for(stock.environment.devices))
-            listed = [case for case in tier if case.suite in suites][:cases]
+            # The list starts with two devices, where many faults cannot show. Ids mix the tiers.
+            mixed = sorted(tier, key=lambda case: case.id)
+            listed = [case for case in mixed if case.suite in suites][:cases]
         click.echo(f"shardcheck selftest: {stock.environment}, {len(listed)} cases of {against}")
         pool, rows = ThreadPoolExecutor(settings.workers or available_cores()), []
         try:

@@ -503,7 +503,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "axis_index of an outer shard_map's axis cannot be lowered in an inner one",
         "<0.10",
         r"error: .*which is already bound by a parent|crash: killed by SIGSEGV",
-        _is(ops.PartitionId, lambda s: sum(isinstance(op, ops.ShardMap) for op in s.within) > 1),
+        _is(ops.AxisIndex, lambda s: sum(isinstance(op, ops.ShardMap) for op in s.within) > 1),
     ),
     KnownFault(
         "explicit-reshape-rule",
