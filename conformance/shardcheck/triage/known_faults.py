@@ -298,6 +298,14 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         distinctive=True,
     ),
     KnownFault(
+        "swapped-convolution-window",
+        "XLA's simplifier aborts when it swaps the operands of a convolution with a dilated input",
+        "",
+        r"crash: .*computation->Accept.*Window dimensions do not match RHS",
+        _is(ops.Convolution),
+        distinctive=True,
+    ),
+    KnownFault(
         "all-to-all-negative-axis",
         "all_to_all with a negative axis reads out of bounds while it is lowered",
         "<0.11.0",
@@ -345,6 +353,13 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "<0.10",
         _WRONG_VALUE,
         triggers.unreduces,
+    ),
+    KnownFault(
+        "unreduced-over-unequal-axes",
+        "Resharding to unreduced over two axes of different sizes puts shards at wrong offsets",
+        "<0.12.2",
+        _WRONG_VALUE,
+        triggers.unreduces_unequal_axes,
     ),
     KnownFault(
         "invariant-gather-gradient",

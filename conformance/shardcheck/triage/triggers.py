@@ -8,7 +8,7 @@ from shardcheck.triage.sites import Site
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.evaluate import case_values
-from shardcheck_oracles.mesh import Axes, AxisRef, Mesh, SubAxis
+from shardcheck_oracles.mesh import Axes, AxisRef, Mesh, Sharding, SubAxis
 from shardcheck_oracles.program import Step
 from shardcheck_oracles.rewrite import map_steps
 
@@ -129,9 +129,20 @@ def uses_sub_axes(site: Site) -> bool:
     return site.case.execution == "shardy_ops" and any(isinstance(axis, SubAxis) for axis in axes)
 
 
-def unreduces(site: Site) -> bool:
+def _made_unreduced(site: Site) -> list[Sharding]:
     made = site.case.outputs if site.step.results == (-1,) else site.step.shardings
-    return isinstance(site.op, ops.Reshard) and any(each and each.unreduced for each in made)
+    return [each for each in made if each and each.unreduced and isinstance(site.op, ops.Reshard)]
+
+
+def unreduces(site: Site) -> bool:
+    return bool(_made_unreduced(site))
+
+
+def unreduces_unequal_axes(site: Site) -> bool:
+    return any(
+        len({site.mesh.extent((axis,)) for axis in each.unreduced}) > 1
+        for each in _made_unreduced(site)
+    )
 
 
 def takes_extremum(site: Site) -> bool:
