@@ -34,7 +34,8 @@ def read_input(path: Path) -> Workload:
     with path.open("rb") as file:
         if file.read(4) == _MLIR_BYTECODE:
             raise UsageError(f"{path} is MLIR bytecode; give the module as text")
-    text = formats.read_text(path, MAX_FILE_BYTES)
+    # A copy from a web page has no-break spaces.
+    text = formats.read_text(path, MAX_FILE_BYTES).replace("\N{NO-BREAK SPACE}", " ")
     if not text.strip():
         raise UsageError(f"{path} is empty")
     if "\0" in text:
