@@ -16,13 +16,13 @@ from shardcheck_generators import stream, topics
 from shardcheck_oracles.case import SUITES
 
 FAULTS = {
-    "strided-slice-wrong-start": "mismatch",
-    "interior-pad-misplaced": "mismatch",
-    "dynamic-slice-not-clamped": "mismatch",
-    "rotation-reshapes-shared-value": "error",
-    "all-to-all-negative-axis": "crash",
-    "unreduced-scatter-sliced-early": "mismatch",
-    "partly-manual-narrow-all-reduce": "crash",
+    "strided-slice-wrong-start": ["mismatch"],
+    "interior-pad-misplaced": ["mismatch"],
+    "dynamic-slice-not-clamped": ["mismatch"],
+    "rotation-reshapes-shared-value": ["error"],
+    "all-to-all-negative-axis": ["crash", "error"],  # It reads out of bounds, so either can happen.
+    "unreduced-scatter-sliced-early": ["mismatch"],
+    "partly-manual-narrow-all-reduce": ["crash"],
 }
 
 
@@ -36,7 +36,7 @@ def search(command, seed, seconds, workers):
             for job in jobs:
                 now = time.monotonic() - started
                 for finding in session.writer.findings():
-                    if FAULTS.get(finding.known) == finding.verdict:
+                    if finding.verdict in FAULTS.get(finding.known, ()):
                         found[finding.known] = min(found[finding.known], now)
                 if now > seconds or max(found.values()) < math.inf:
                     return

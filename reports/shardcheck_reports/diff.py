@@ -79,7 +79,9 @@ class Diff:
             for name, (a, b) in self.shared.items()
             if a.verdict == b.verdict == "pass"
         }
-        changed: list[list[Any]] = [[name, *row] for name, row in values.items() if row[1] != row[2]]
+        changed: list[list[Any]] = [
+            [name, *row] for name, row in values.items() if row[1] != row[2]
+        ]
         line = (
             f"{label}: changed in {len(changed)} of {plural(len(values), 'case')} that passed twice"
         )

@@ -215,7 +215,7 @@ FAULTS: dict[str, Edit] = {
     "maximum-loses-nan": _result("maximum", _without_nan, _kind("float")),
     "abort-in-compiler": _instruction("all-to-all", _abort, lambda s: s.group_size == 4),
     "hang-in-compiler": _instruction("reduce-scatter", _hang, lambda s: s.group_size == 3),
-    "error-in-compiler": _instruction("collective-permute", _invalid, _of("bf16")),
+    "error-in-compiler": _instruction("collective-permute", _invalid, _of("f16")),
 }
 SYMPTOMS = {
     "abort-in-compiler": "crash",

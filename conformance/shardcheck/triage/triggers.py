@@ -208,3 +208,13 @@ def reduces_integers_bitwise(site: Site) -> bool:
             for kind, type_ in zip(site.op.kinds, site.results, strict=True)
         )
     )
+
+
+def one_of_unlike_windows(site: Site) -> bool:
+    kinds = {
+        step.op.kind
+        for step in site.case.program.walk()
+        if isinstance(step.op, ops.ReduceWindow | ops.Cumulative)
+        and step.operands == site.step.operands
+    }
+    return site.op.name == "reduce_window" and site.partitioned and len(kinds) > 1
