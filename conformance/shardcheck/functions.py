@@ -1,6 +1,7 @@
 """`assert_conforms`: checks a user's own function under many meshes and shardings."""
 
 import itertools
+import random
 import shutil
 import tempfile
 import warnings
@@ -21,8 +22,8 @@ from shardcheck.inputs.workload import DEFAULT_MEMORY, Context
 from shardcheck.options import BackendOptions
 from shardcheck.session import Session
 from shardcheck.triage.shrink import is_valid
-from shardcheck_generators import basics, stream
-from shardcheck_generators.choices import Choices, strategy
+from shardcheck_generators import basics
+from shardcheck_generators.choices import Choices
 from shardcheck_generators.target import Target
 from shardcheck_oracles.case import Case, Partitioner
 from shardcheck_oracles.data import Stored
@@ -165,8 +166,9 @@ def assert_conforms(
                 yield from fallback.cases(module, context)
                 variants = _variants(module, traced.examples, context, kind)
                 for position, variant in enumerate(itertools.islice(variants, cases)):
-                    draw = stream.drawer(strategy(lambda choose: search.placed(variant, choose)))  # noqa: B023
-                    if is_valid(case := draw(f"{seed} {position}")):
+                    # Hypothesis refuses to draw inside another test of its own, as a user's may be.
+                    choose = Choices(random.Random(f"{seed} {position}").randrange)
+                    if is_valid(case := search.placed(variant, choose)):
                         yield case
 
         session = Session(backend, writer)

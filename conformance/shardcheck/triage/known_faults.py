@@ -587,6 +587,14 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         _is(ops.Convolution, lambda site: site.partitioned and site.op.feature_groups > 1),
     ),
     KnownFault(
+        "cropped-convolution-reads-garbage",
+        "CPU's convolution reads outside its input where low padding is negative",
+        "<0.12.0",
+        _WRONG_VALUE,
+        _is(ops.Convolution, lambda site: any(dim.low < 0 for dim in site.op.window)),
+        unsharded_too=True,
+    ),
+    KnownFault(
         "gspmd-constraint-in-manual-region",
         "GSPMD fails on a sharding constraint in a shard_map that is manual over only some axes",
         "",

@@ -1,6 +1,5 @@
 """The cases of a module: each distinct instruction by itself, and then the whole."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -172,8 +171,8 @@ def _whole(module: Module, context: Context) -> Iterator[Case]:
     context.note(
         f"The whole module has {_elements(small):,} of its {_elements(module.case):,} elements, in "
         f"{_widest_float(context)}. "
-        f"{len(judged)} of its {len(wanted)} outputs have a tolerance under 0.1% "
-        f"(at most {max(judged, default=math.nan):.0e} of their size)."
+        f"{len(judged)} of its {len(wanted)} outputs have a tolerance under 0.1%"
+        + (f" (at most {max(judged):.0e} of their size)." if judged else ".")
     )
     for partitioner in context.checker.environment.partitioners:
         yield replace(case, partitioner=partitioner)
