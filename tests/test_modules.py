@@ -91,7 +91,7 @@ BAD = {
     "line 13": HLO[: HLO.index("reshape(y)") + 9],
     "line 10, x": HLO.replace("0,2,1,3", "0,2,1,1"),
     "x: its tiles are not of rank 2": HLO.replace("[2,2]0,2,1,3", "[2,1,2]0,2,1,3"),
-    "heads": HLO.replace("[4096,96,64] reshape", "[4096,96,65] reshape"),
+    "[4096,96,65]": HLO.replace("[4096,96,64] reshape", "[4096,96,65] reshape"),
     "line 4": MLIR.replace("stablehlo.tan", "vendor.tan"),
     "deeper than": HLO.replace("ENTRY", "(" * 300 + "\nENTRY"),
 }

@@ -19,12 +19,23 @@ def _in_modules(edit: surgery.Edit, reset: Callable[[], object] = bool) -> None:
     if not compat.can_transform_modules():
         raise RuntimeError(f"JAX {jax.__version__} cannot edit compiled programs")
 
+    compile_, devices = jax.stages.Lowered.compile, 0
+
+    def compile_noting_devices(*args: Any, **options: Any) -> Any:
+        """Some versions call `transform` on another thread, which has no current mesh."""
+        nonlocal devices
+        devices = jax.sharding.get_abstract_mesh().size
+        try:
+            return compile_(*args, **options)
+        finally:
+            devices = 0
+
     def transform(proto: bytes) -> bytes | None:
         reset()
-        devices = jax.sharding.get_abstract_mesh().size
         text = surgery.operated(compat.hlo_text(proto), devices, edit) if devices else None
         return compat.edited_module(proto, text) if text else None
 
+    jax.stages.Lowered.compile = compile_noting_devices
     _KEPT.enter_context(compat.transforming_modules(transform, "shardcheck-planted"))
 
 
