@@ -499,10 +499,10 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
     ),
     KnownFault(
         "refused-reduction-frees-twice",
-        "CPU sometimes damages its heap while it refuses a bitwise all-reduce of integers",
+        "CPU sometimes damages its heap while it refuses a bitwise all-reduce",
         "<0.8.2",
         r"crash: killed by SIG",
-        triggers.reduces_integers_bitwise,
+        triggers.reduces_bitwise,
         corrupts=True,
     ),
     KnownFault(

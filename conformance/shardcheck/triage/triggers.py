@@ -199,12 +199,12 @@ def off_coprime_axes(case: Case) -> Case:
     )
 
 
-def reduces_integers_bitwise(site: Site) -> bool:
+def reduces_bitwise(site: Site) -> bool:
     return (
         isinstance(site.op, ops.Reduce)
         and site.partitioned
         and any(
-            kind in ("and", "or", "xor") and type_.dtype != "bool"
+            kind == "xor" or (kind in ("and", "or") and type_.dtype != "bool")
             for kind, type_ in zip(site.op.kinds, site.results, strict=True)
         )
     )
