@@ -34,11 +34,16 @@ def report(tmp_path_factory, backend):
     return store.read_run(folder)
 
 
+def faulty_devices(report):
+    """The shrunk case may keep the bad replica to itself, or gather it onto both devices."""
+    return len(report.findings[0].outcome.mismatch.wrong)
+
+
 def test_the_terminal_shows_a_finding_whole(report):
     text = documents.terminal(report)
     for part in (
         "mismatch  all_reduce",
-        "1 of 2 devices differ",
+        f"{faulty_devices(report)} of 2 devices differ",
         "shardcheck replay",
         "FAIL: 1 new",
     ):
@@ -83,4 +88,8 @@ def test_the_page_in_chromium(report, tmp_path):
     assert shown.index("FAIL: 1 new finding") < shown.index("Ops and collectives")
     assert "<script" not in shown
     assert "http" not in page.read_text().replace("http-equiv", "")
-    assert (shown.count('class="device faulty"'), shown.count('class="device"')) == (1, 1)
+    faulty = faulty_devices(report)
+    assert (shown.count('class="device faulty"'), shown.count('class="device"')) == (
+        faulty,
+        2 - faulty,
+    )

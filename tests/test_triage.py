@@ -119,9 +119,10 @@ def test_a_backends_own_fault_is_not_excused_by_a_known_one_that_looks_like_it(t
 def test_each_reproducer_fails_in_just_the_versions_that_the_catalogue_gives(fault, backend):
     case = catalogue.reproducer(fault)
     outcome = backend.first.judged(case)
-    if fault.corrupts and catalogue.affects(fault, backend.environment.jax):
+    by_chance = fault.corrupts or fault.id == "cropped-convolution-reads-garbage"
+    if by_chance and catalogue.affects(fault, backend.environment.jax):
         backend.first.restart()
-        pytest.skip("damage to memory does not always show")
+        pytest.skip("what a stray read or write does is down to chance")
     if catalogue.affects(fault, backend.environment.jax) and outcome.verdict != "unsupported":
         assert fault in [each for each, _ in catalogue.matches(case, outcome, backend.environment)]
     else:

@@ -66,11 +66,11 @@ class Checker:
         self.worker, self.environment = worker, environment
         self.reconsider: Callable[[Outcome], Outcome] = lambda outcome: outcome
         """Lets a profile turn a refusal of something that it claims into a failure."""
-        self._turn = threading.RLock()  # A hunt's threads share an accelerator's one worker.
+        self._turn = threading.RLock()  # The thread that makes cases may ask questions too.
 
-    def call(self, function: str, *args: Any, timeout: float | None = None) -> Any:
+    def call(self, function: str, *args: Any, timeout: float | None = None, weight: int = 1) -> Any:
         with self._turn:
-            return self.worker.call(function, *args, timeout=timeout)
+            return self.worker.call(function, *args, timeout=timeout, weight=weight)
 
     def restart(self) -> None:
         with self._turn:

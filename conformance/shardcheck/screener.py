@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from shardcheck.checker import Checker
 from shardcheck.errors import HarnessError
 from shardcheck.group import AnyWorker
 from shardcheck.worker import WorkerLostError
@@ -10,7 +11,7 @@ from shardcheck_oracles.outcome import Failure, Outcome
 
 
 class Screener:
-    def __init__(self, worker: AnyWorker, partitioner: Partitioner) -> None:
+    def __init__(self, worker: AnyWorker | Checker, partitioner: Partitioner) -> None:
         self.worker, self.partitioner = worker, partitioner
 
     def together(
