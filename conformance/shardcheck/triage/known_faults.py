@@ -81,7 +81,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "interior-pad-wrong-shape",
         "Interior padding of a split dimension gets shards of the wrong size",
         ">0.9.2",
-        rf"{_INCOMPATIBLE_SHARD}|{_WRONG_SHAPE}",
+        rf"{_INCOMPATIBLE_SHARD}|{_WRONG_SHAPE}|error: INVALID_ARGUMENT: All reduced tensors must",
         triggers.interior_pad,
     ),
     KnownFault(
