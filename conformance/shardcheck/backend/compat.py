@@ -124,6 +124,7 @@ def module_text(module: Any, with_metadata: bool = False) -> str:
 
     options = getattr(xla_client, "hlo", xla_client._xla).HloPrintOptions.short_parsable()
     options.print_large_constants, options.print_metadata = True, with_metadata
+    options.print_control_dependencies = True  # They order the writes to a reused buffer.
     return str(module.to_string(options))
 
 

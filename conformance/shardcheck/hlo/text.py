@@ -61,7 +61,7 @@ class Instruction(NamedTuple):
 _DTYPES: dict[str, DType] = {"pred": "bool", **{dtype: dtype for dtype in DTYPES}}
 _COMMENT = re.compile(r"/\*.*?\*/")
 _INTEGER = re.compile(r"-?\d+")
-_VALUE = re.compile(r".*?(?=, (?!device_ids)[a-z_]+=|$)")
+_VALUE = re.compile(r".*?(?=, (?!device_ids)[a-z_-]+=|$)")
 _SHAPE = re.compile(r"([a-z]\w*)\[([^\]]*)\]")
 _INSTRUCTION = re.compile(r"\s*(ROOT )?%?(\S+) = (\(.*?\)|\S+) ([a-z][\w-]*)\((.*?)\)((?:, .*)?)$")
 
