@@ -10,7 +10,7 @@ from collections import Counter
 from tabulate import tabulate
 
 from common import Backend, BackendOptions, fresh_seed, new_session
-from shardcheck.simulation import CANNOT_SIMULATE, can_screen
+from shardcheck.simulation import can_screen, is_beyond_simulator
 from shardcheck_generators import stream, topics
 from shardcheck_oracles.case import SUITES
 
@@ -28,7 +28,7 @@ def main(count=5000):
                 continue
             simulated = screener.alone(case)
             verdict = simulated.verdict
-            if simulated.detail.startswith(CANNOT_SIMULATE):
+            if is_beyond_simulator(simulated):
                 verdict = "cannot be simulated"
             cause = ""
             if verdict != result.verdict and findings:

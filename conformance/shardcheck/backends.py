@@ -111,7 +111,7 @@ class Backend:
         """XLA's CPU compiler can be stopped early in the very worker that runs it."""
         found = self.environment
         on_cpu = found.platform == "cpu" and not self.options.plugin and found.processes == 1
-        return Screener(checker, found.partitioner) if on_cpu and found.can_screen else None
+        return Screener(checker, found) if on_cpu and found.can_screen else None
 
     def close(self) -> None:
         with self._guard:

@@ -13,25 +13,23 @@ from msgspec.structs import replace
 from shardcheck.checker import Checker
 from shardcheck.corpus import Corpus
 from shardcheck.options import MAX_RUNNABLE_CPU_DEVICES, available_cores
+from shardcheck.packing import Packer
 from shardcheck.screener import Screener
 from shardcheck.session import Session
-from shardcheck.simulation import CANNOT_SIMULATE, SCOPE
+from shardcheck.simulation import SCOPE, is_beyond_simulator
 from shardcheck.triage import catalogue
-from shardcheck.triage.investigation import Investigation, remains
-from shardcheck.triage.known_faults import KNOWN_FAULTS
-from shardcheck.triage.sites import sites
+from shardcheck.triage.investigation import Investigation
 from shardcheck_generators import stream, topics
 from shardcheck_generators.steering import Candidate, Explorer
 from shardcheck_oracles.case import SUITES, Case
 from shardcheck_oracles.outcome import Outcome
+from shardcheck_oracles.run import Finding
 
 _SAMPLE_PERIOD = 300
 """Of this many screened cases one is also run, and so is one case of `run`'s own stream."""
 
 _PACK_SECONDS = 4.0
-_ENOUGH = 6
-"""Cases of a fault that is certain, after which its other symptoms have shown too."""
-_CERTAIN = [fault for fault in KNOWN_FAULTS if fault.certain]
+_UNPACKED = topics.in_suites(("identities", "propagation"))
 
 Job = list[Candidate] | Case
 
@@ -67,7 +65,9 @@ class Hunt:
             allowed=self.backend.allows,
         )
         self.corpus = Corpus(corpus)
-        self.explorer = Explorer(replace(target, devices=self.devices), seed, self.corpus.entries())
+        screened = replace(target, devices=self.devices)
+        self.explorer, self.packer = Explorer(screened, seed, self.corpus.entries()), Packer(seed)
+        self.unpacked = (draw(1) for draw in stream.plain_cases(_UNPACKED, screened, seed))
         # A slow pack is only bisected, and the backend then gives its slow case the full time.
         self._patience = _PACK_SECONDS if self.devices <= runnable else None
         self._lock = threading.Lock()
@@ -91,7 +91,8 @@ class Hunt:
 
     def _hand(self, checker: Checker) -> Hand:
         screener = self.backend.own_screener(checker) or Screener(
-            self.backend.cpu_worker(self.devices), self.backend.environment.partitioner
+            self.backend.cpu_worker(self.devices),
+            replace(self.backend.environment, devices=self.devices, processes=1),
         )
         investigation = self.session.investigation(checker, screener)
         investigation.bench.screening = True
@@ -103,25 +104,11 @@ class Hunt:
             drawn = 0
             while drawn < _SAMPLE_PERIOD:
                 with self._lock:
-                    packs = self.explorer.packs()
-                drawn += sum(map(len, packs))
-                for pack in packs:
-                    if defused := [
-                        each for candidate in pack if (each := self._defused(candidate))
-                    ]:
-                        yield defused
-
-    def _defused(self, candidate: Candidate) -> Candidate | None:
-        """Takes out the steps that are sure to set off a fault which this hunt has confirmed."""
-        confirmed = {f.known for f in self.session.writer.findings() if len(f.case_ids) >= _ENOUGH}
-        for fault in (each for each in _CERTAIN if each.id in confirmed):
-            culprits = {
-                v for site in sites(candidate.case) if fault.site(site) for v in site.step.results
-            }
-            if culprits:
-                rest = remains(candidate.case, fault, culprits)
-                return self._defused(candidate._replace(case=rest)) if rest else None
-        return candidate
+                    batch = self.explorer.batch()
+                    packs = self.packer.packs(batch, self.session.writer.findings())
+                drawn += len(batch)
+                yield from packs
+                yield [Candidate(next(self.unpacked), None)]
 
     def _do(self, hand: Hand, job: Job) -> None:
         if isinstance(job, Case):
@@ -129,15 +116,17 @@ class Hunt:
         else:
             self._screen(hand, job)
 
-    def _screen(self, hand: Hand, pack: list[Candidate]) -> None:
+    def _screen(self, hand: Hand, pack: list[Candidate]) -> bool:
+        """Tells whether the pack held together."""
         found = hand.screener.together([candidate.case for candidate in pack], self._patience)
-        if not isinstance(found, list):
-            self._split(hand, pack, found)
-        elif lacking := [each for each in found if each.detail.startswith(CANNOT_SIMULATE)]:
-            self._split(hand, pack, lacking[0])
-        else:
+        if isinstance(found, list) and not any(map(is_beyond_simulator, found)):
             for candidate, outcome in zip(pack, found, strict=True):
                 self._screened(hand, candidate, outcome)
+            return True
+        if isinstance(found, list):
+            found = next(filter(is_beyond_simulator, found))
+        self._split(hand, pack, found)
+        return False
 
     def _suspects(self, pack: list[Candidate], failure: Outcome) -> list[Candidate]:
         if named := re.search(rf"{SCOPE}(\d+)", failure.detail):
@@ -146,19 +135,20 @@ class Hunt:
         return [each for each in pack if any(catalogue.matches(each.case, failure, environment))]
 
     def _split(self, hand: Hand, pack: list[Candidate], failure: Outcome) -> None:
-        """Bisects a pack that failed as a whole. A lone suspect goes straight to the backend."""
+        """Bisects a pack that failed as a whole. What must be at fault is not screened again."""
         if len(pack) == 1:
-            self._confirm(hand, pack[0].case, failure)
+            findings = self._confirm(hand, pack[0].case, failure)
             with self._lock:
-                self.explorer.spoiled(pack[0])
+                self.packer.spoiled(pack[0].case, failure.verdict, findings)
             return
-        suspects = self._suspects(pack, failure)
-        first = suspects if 0 < len(suspects) < len(pack) else pack[: len(pack) // 2]
-        if len(suspects) == 1 and not hand.investigation.bench.too_large(first[0].case):
-            self._split(hand, first, failure)
+        suspects = self._suspects(pack, failure) or pack
+        likely = suspects[len(suspects) // 2 :]
+        rest = [each for each in pack if all(each is not suspect for suspect in likely)]
+        # Without a backend to confirm it on, a case must fail by itself.
+        if self._screen(hand, rest) and not hand.investigation.bench.too_large(likely[0].case):
+            self._split(hand, likely, failure)
         else:
-            self._screen(hand, first)
-        self._screen(hand, [candidate for candidate in pack if candidate not in first])
+            self._screen(hand, likely)
 
     def _screened(self, hand: Hand, candidate: Candidate, outcome: Outcome) -> None:
         bench = hand.investigation.bench
@@ -174,15 +164,16 @@ class Hunt:
         if not only_simulated:
             self._confirm(hand, candidate.case, outcome)
 
-    def _confirm(self, hand: Hand, case: Case, screened: Outcome | None) -> None:
-        summary = self.session.writer.report.summary
-        if screened and hand.investigation.bench.too_large(case):
-            if screened.failed:
-                self.session.triage(hand.investigation, case, screened, case.id)
-            return
+    def _confirm(self, hand: Hand, case: Case, screened: Outcome | None) -> list[Finding]:
+        summary, investigation = self.session.writer.report.summary, hand.investigation
+        if screened and investigation.bench.too_large(case):
+            if not screened.failed:
+                return []
+            return self.session.triage(investigation, case, screened, case.id)
         result, ran = self.session.run(hand.checker, case)
         if result.outcome.failed:
-            self.session.triage(hand.investigation, ran, result.outcome, result.id)
-        elif screened and screened.verdict == "mismatch" and summary.environment.builtin_cpu:
+            return self.session.triage(investigation, ran, result.outcome, result.id)
+        if screened and screened.verdict == "mismatch" and summary.environment.builtin_cpu:
             with self._lock:
                 summary.drifted += 1
+        return []

@@ -11,23 +11,53 @@ from shardcheck_oracles import layout, ops
 from shardcheck_oracles.bounds import Value
 from shardcheck_oracles.case import Case, Partitioner
 from shardcheck_oracles.evaluate import Lanes, Lockstep
-from shardcheck_oracles.judge import judge
+from shardcheck_oracles.judge import is_bitwise, judge
 from shardcheck_oracles.mesh import Axis, Mesh
-from shardcheck_oracles.outcome import Buffers, Communication, Observation, Outcome, Witness
+from shardcheck_oracles.outcome import Communication, Observation, Outcome, Witness
 from shardcheck_oracles.program import Program
 from shardcheck_oracles.tensor import NAMES, Array, InvalidCaseError, cut
 
 SCOPE = "packed_case_"
 """With its place in the pack, this is in the name of each of a case's instructions."""
-CANNOT_SIMULATE = "the simulator lacks"
+_LACKING = "the simulator lacks"
 
 
 class Simulated(NamedTuple):
-    outputs: tuple[Buffers, ...]
-    collectives: tuple[Communication, ...]
+    """A module after it has run."""
+
+    program: Program
+    scope: dict[int, Lanes]
+    devices: int
+
+    def buffers(self, value: int, rank: int | None = None) -> list[Array]:
+        """What each device holds, in the mesh's order."""
+        lanes = self.scope[value]
+        arrays = [lanes[i % len(lanes)].array for i in range(self.devices)]
+        # Recent JAX gives an unreduced value a leading dimension for each unreduced axis.
+        return arrays if rank is None else [x.reshape(x.shape[x.ndim - rank :]) for x in arrays]
+
+    def collectives(self, outputs: Sequence[int]) -> tuple[Communication, ...]:
+        """Those that these values depend on."""
+        live, found = set(outputs), []
+        for step in reversed(self.program.steps):
+            if not live.isdisjoint(step.results):
+                live.update(step.operands)
+                if isinstance(step.op, ops.Collective) and step.operands:
+                    array, op = self.scope[step.results[0]][0].array, step.op
+                    size = max(map(len, op.groups)) if op.groups else self.devices
+                    if isinstance(op, ops.CollectivePermute):
+                        size = len({end for pair in op.pairs for end in pair})
+                    if size > 1:
+                        found.append(Communication(op.name, size, NAMES[array.dtype], array.nbytes))
+        return tuple(found)
 
 
 def can_screen(case: Case) -> bool:
+    """Plain transfers compile nothing."""
+    return not is_bitwise(case)
+
+
+def can_pack(case: Case) -> bool:
     return (
         case.execution == "jit"
         and not case.law
@@ -35,65 +65,48 @@ def can_screen(case: Case) -> bool:
     )
 
 
-def _arguments(case: Case) -> Iterator[Lanes]:
+def is_beyond_simulator(outcome: Outcome) -> bool:
+    return outcome.verdict == "unsupported" and _LACKING in outcome.detail
+
+
+def simulate(text: str, devices: int, arguments: Sequence[Sequence[Array]]) -> Simulated:
+    """Each argument has a buffer for each device, or one for all."""
+    machine = Lockstep(Mesh.over([Axis(PARTITIONS[0], devices)]), PARTITIONS, bounded=False)
+    try:
+        reader = ModuleReader(text, devices)
+        declared = [type_ for each in reader.parameters(reader.entry) for type_ in each.types]
+        if [len(each[0].flat) for each in arguments] != [type_.size for type_ in declared]:
+            raise UnreadableError("arguments that JAX added or dropped")
+        pairs = zip(arguments, declared, strict=True)
+        lanes = [[Value(x.reshape(type_.shape)) for x in each] for each, type_ in pairs]
+        program = reader.program()
+        with np.errstate(all="ignore"):
+            return Simulated(program, machine.scope(program, lanes), devices)
+    except (UnreadableError, InvalidCaseError) as error:
+        raise NotImplementedError(f"{_LACKING}: {error}") from None
+
+
+def _arguments(case: Case) -> Iterator[list[Array]]:
     for given in case.inputs:
         content = given.content(case.mesh)
         windows = layout.windows(content.shape, given.sharding, case.mesh)
-        yield [
-            Value(cut(content, w)) for w in (windows if given.sharding.splitting else windows[:1])
-        ]
-
-
-def _buffers(case: Case, output: int, lanes: Lanes) -> Buffers:
-    def buffer(array: Array) -> Array:
-        # Recent JAX gives an unreduced value a leading dimension for each unreduced axis.
-        return array.reshape(array.shape[array.ndim - len(case.outputs[output].dims) :])
-
-    return {d: buffer(lanes[i % len(lanes)].array) for i, d in enumerate(case.mesh.devices)}
-
-
-def _communication(
-    program: Program, scope: dict[int, Lanes], outputs: Sequence[int], devices: int
-) -> list[Communication]:
-    """The collectives that these outputs depend on."""
-    live, found = set(outputs), []
-    for step in reversed(program.steps):
-        if not live.isdisjoint(step.results):
-            live.update(step.operands)
-            if isinstance(step.op, ops.Collective) and step.operands:
-                array, op = scope[step.results[0]][0].array, step.op
-                size = max(map(len, op.groups)) if op.groups else devices
-                if isinstance(op, ops.CollectivePermute):
-                    size = len({end for pair in op.pairs for end in pair})
-                if size > 1:
-                    found.append(Communication(op.name, size, NAMES[array.dtype], array.nbytes))
-    return found
-
-
-def simulate(cases: Sequence[Case], text: str) -> list[Simulated]:
-    """`text` is the module that takes all the cases' inputs, and gives all their outputs."""
-    devices = cases[0].mesh.size
-    program = ModuleReader(text, devices).program()
-    machine = Lockstep(Mesh.over([Axis(PARTITIONS[0], devices)]), PARTITIONS, bounded=False)
-    arguments = [lanes for case in cases for lanes in _arguments(case)]
-    if len(arguments) != len(program.params):
-        raise UnreadableError("arguments that JAX added or dropped")
-    with np.errstate(all="ignore"):
-        scope = machine.scope(program, arguments)
-    returns, results = iter(program.returns), []
-    for case in cases:
-        values = [next(returns) for _ in case.outputs]
-        outputs = tuple(_buffers(case, index, scope[value]) for index, value in enumerate(values))
-        results.append(Simulated(outputs, tuple(_communication(program, scope, values, devices))))
-    return results
+        yield [cut(content, w) for w in (windows if given.sharding.splitting else windows[:1])]
 
 
 def judged(cases: Sequence[Case], text: str, partitioner: Partitioner | None) -> list[Outcome]:
+    """`text` is the module that takes all the cases' inputs, and gives all their outputs."""
+    mesh = cases[0].mesh
     try:
-        results = simulate(cases, text)
-    except (UnreadableError, InvalidCaseError) as error:
-        return [Outcome("unsupported", f"{CANNOT_SIMULATE}: {error}")] * len(cases)
-    return [
-        judge(case, [Observation((result.outputs,), Witness(partitioner, result.collectives))])
-        for case, result in zip(cases, results, strict=True)
-    ]
+        ran = simulate(text, mesh.size, [each for case in cases for each in _arguments(case)])
+    except NotImplementedError as error:
+        return [Outcome("unsupported", str(error))] * len(cases)
+    returns, outcomes = iter(ran.program.returns), []
+    for case in cases:
+        values = [next(returns) for _ in case.outputs]
+        outputs = tuple(
+            dict(zip(mesh.devices, ran.buffers(value, len(sharding.dims)), strict=True))
+            for value, sharding in zip(values, case.outputs, strict=True)
+        )
+        witness = Witness(partitioner, ran.collectives(values))
+        outcomes.append(judge(case, [Observation((outputs,), witness)]))
+    return outcomes

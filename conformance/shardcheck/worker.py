@@ -20,7 +20,9 @@ CALLS_BEFORE_RECYCLING = 3000
 _RESET_SECONDS = 600
 _LOG_TAIL = 1 << 16
 _LOG_LIMIT = 1 << 26
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.015
+_ABORTING = re.compile(rb"^F\d{4} [\d:.]+ +\d+ \S+:\d+\] .*\n", re.M)
+"""Abseil logs this, spends 0.1 s on naming its stack frames, and then always aborts."""
 _FATAL = re.compile(
     r"Check failed: .*|^(?:F\d{4}|\S+ \S+: F) .*?\] .*|^LLVM ERROR.*|^.*Assertion .* failed.*", re.M
 )
@@ -129,16 +131,20 @@ class Worker:
         for _ in range(max(1, round(timeout / _POLL_SECONDS))):
             if server.poll(_POLL_SECONDS):
                 return True
+            if _ABORTING.search(self._log_tail()):
+                self._stop_server()
+                raise WorkerLostError(_obituary(-signal.SIGABRT, self._read_log()), timed_out=False)
             if os.fstat(self._log.fileno()).st_size > _LOG_LIMIT:
                 self._log.truncate(0)
         return False
 
-    def _read_log(self) -> str:
+    def _log_tail(self) -> bytes:
         size = os.fstat(self._log.fileno()).st_size
-        if not size:
-            return ""
-        tail = os.pread(self._log.fileno(), _LOG_TAIL, max(0, size - _LOG_TAIL))
-        self._log.truncate(0)
+        return os.pread(self._log.fileno(), min(size, _LOG_TAIL), max(0, size - _LOG_TAIL))
+
+    def _read_log(self) -> str:
+        if tail := self._log_tail():
+            self._log.truncate(0)
         return tail.decode(errors="replace")
 
     def _stop_server(self) -> int:

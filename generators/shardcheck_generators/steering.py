@@ -1,7 +1,7 @@
-"""Packs of cases for a hunt, steered toward partitioned programs that it has not seen."""
+"""Batches of cases for a hunt, steered toward partitioned programs that it has not seen."""
 
 import random
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from shardcheck_oracles.mesh import Mesh
 from shardcheck_oracles.outcome import Witness
 from shardcheck_oracles.tensor import WIDE_DTYPES
 
-# The rest cannot be screened, or need a mesh of their own; a hunt's real sample covers them.
+# The rest cannot share a compilation, or need a mesh of their own.
 _SCREENED = {
     topic.name: topic
     for topic in topics.in_suites(("collectives", "programs", "transforms"))
@@ -25,8 +25,7 @@ _SCREENED = {
 }
 _CORPUS_SIZE = 4000
 _MUTATING = 0.5
-_BATCH, _MUTANTS = 24, 5
-_TOLERATED_RISK = 2
+_BATCH, _MUTANTS = 32, 6
 
 
 class Entry(Struct, frozen=True):
@@ -41,12 +40,8 @@ class Entry(Struct, frozen=True):
 
 class Candidate(NamedTuple):
     case: Case
-    entry: Entry
-
-
-def _traits(case: Case) -> set[object]:
-    sizes = tuple(sorted(size for size in case.mesh.shape if size > 1))
-    return {sizes, *(step.op.name for step in case.program.walk())}
+    entry: Entry | None
+    """None where it was made some other way, and cannot be varied."""
 
 
 class Explorer:
@@ -58,26 +53,6 @@ class Explorer:
         self.seen = {feature for entry in self.corpus for feature in entry.features}
         self._topics = list(_SCREENED.values())
         self._shares = topics.shares(self._topics)
-        self._drawn: Counter[object] = Counter()
-        self._spoiled: Counter[object] = Counter()
-
-    def _risk(self, case: Case) -> float:
-        """How often cases like it have spoiled a pack."""
-        return max(
-            (self._spoiled[trait] + 0.1) / (self._drawn[trait] + 20) for trait in _traits(case)
-        )
-
-    def _packed(self, batch: list[Candidate]) -> list[list[Candidate]]:
-        """A pack shares the fixed cost of a compilation, but one bad case spoils all of it."""
-        packs: list[list[Candidate]] = []
-        for risk, candidate in sorted(
-            ((self._risk(c.case), c) for c in batch), key=lambda pair: pair[0]
-        ):
-            self._drawn.update(_traits(candidate.case))
-            if not packs or len(packs[-1]) ** 2 * risk > _TOLERATED_RISK:
-                packs.append([])
-            packs[-1].append(candidate)
-        return packs
 
     def _build(self, topic: str, target: Target, wide: bool, recorded: Sequence[int]) -> Candidate:
         made: list[int] = []
@@ -104,7 +79,7 @@ class Explorer:
         fits = self.target.devices // 8 <= max(entry.mesh.devices) < self.target.devices
         return entry if fits and entry.topic in _SCREENED else None
 
-    def packs(self) -> list[list[Candidate]]:
+    def batch(self) -> list[Candidate]:
         """Cases with one mesh and one partitioner, some of them variations on a corpus entry."""
         choose, parent = Choices(self.random.randrange), self._parent()
         mesh = (
@@ -127,13 +102,10 @@ class Explorer:
             other = choose.pick(self.target.partitioners)
             plain = (c for c in batch if not c.case.has_partial_sums)
             batch = [c._replace(case=replace(c.case, partitioner=other)) for c in plain]
-        return self._packed(batch)
+        return batch
 
     def reward(self, candidate: Candidate, witnesses: Sequence[Witness]) -> None:
         new = coverage.features(coverage.uses(candidate.case), witnesses) - self.seen
-        if new:
+        if new and candidate.entry:
             self.seen |= new
             self.corpus.append(replace(candidate.entry, features=tuple(new)))
-
-    def spoiled(self, candidate: Candidate) -> None:
-        self._spoiled.update(_traits(candidate.case))

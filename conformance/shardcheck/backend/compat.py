@@ -91,6 +91,13 @@ def use_shardy(wanted: bool) -> None:
         jax.config.update("jax_use_shardy_partitioner", wanted)
 
 
+def verify_on_one_thread() -> None:
+    """MLIR's threads can deadlock with Python's lock while they report an invalid module."""
+    from jax._src.interpreters.mlir import JaxIrContext
+
+    JaxIrContext.set_thread_pool = lambda context, _: context.enable_multithreading(False)
+
+
 def can_transform_modules() -> bool:
     try:
         import jax.extend.xla
@@ -152,6 +159,17 @@ def plain_locations() -> contextlib.AbstractContextManager[Any]:
         False
     )
     return setting
+
+
+@contextlib.contextmanager
+def without_tracebacks() -> Iterator[None]:
+    """Ops keep their names, and lose the Python frames that made them."""
+    limit = jax.config.jax_traceback_in_locations_limit
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_traceback_in_locations_limit", limit)
 
 
 def hlo_text(proto: bytes) -> str:

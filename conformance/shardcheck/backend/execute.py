@@ -169,7 +169,10 @@ def plan(case: Case, environment: Environment) -> Observation:
     return Observation(witness=_witness(log, partitioner, case.mesh.size))
 
 
-def observe(case: Case, environment: Environment, with_texts: bool = False) -> Observation:
+def observe(
+    case: Case, environment: Environment, with_texts: bool = False, **stand_ins: Any
+) -> Observation:
+    """`stand_ins` take the place of functions of `runtime`."""
     types = case_types(case)
     if reason := lacking(case, types, environment):
         return Observation(failure=Failure("unsupported", reason))
@@ -178,6 +181,7 @@ def observe(case: Case, environment: Environment, with_texts: bool = False) -> O
     log: runtime.Log = []
     try:
         namespace = load(case, types)
+        namespace.update(stand_ins)
         inputs = [given.content(case.mesh) for given in case.inputs]
         runs = [tuple(namespace["run"](inputs, log))]
         for _ in range(case.repeats - 1):

@@ -4,7 +4,7 @@ Slices come from JAX's own index maps, never from the oracle, or a fault could c
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -156,7 +156,7 @@ def localizing_passes() -> str:
     return "func.func(sdy-reshard-to-collectives),sdy-convert-global-to-local"
 
 
-def module_call(mesh: Any, text: str, args: Sequence[Any], log: Log) -> list[dict[int, Any]]:
+def compile_module(mesh: Any, text: str, overrides: Iterable[tuple[str, str]] = ()) -> Any:
     from jax.extend.backend import get_compile_options
     from jaxlib.xla_client import DeviceList
 
@@ -164,25 +164,32 @@ def module_call(mesh: Any, text: str, args: Sequence[Any], log: Log) -> list[dic
     options = get_compile_options(1, len(devices), np.array([[device.id for device in devices]]))
     options.executable_build_options.use_spmd_partitioning = True
     options.executable_build_options.use_shardy_partitioner = True
-    log.append((text, None))
+    options.env_option_overrides = list(overrides)
     with jax.set_mesh(mesh):
-        executable = devices[0].client.compile_and_load(text, DeviceList(devices), options)
+        return devices[0].client.compile_and_load(text, DeviceList(devices), options)
+
+
+def module_call(mesh: Any, text: str, args: Iterable[Any], log: Log) -> list[dict[int, Any]]:
+    log.append((text, None))
+    executable = compile_module(mesh, text)
     log[-1] = (text, executable)
     outputs = executable.execute_sharded(list(args)).disassemble_into_single_device_arrays()
     index = {device: i for i, device in enumerate(jax.devices())}
     return [{index[part.device]: np.array(part) for part in parts} for parts in outputs]
 
 
-def shardy_ops_call(
-    text: str, wrapper: str, inputs: Sequence[Any], shardings: Sequence[Any], log: Log
-) -> list[dict[int, Any]]:
+def localized(text: str, wrapper: str) -> str:
     """Has Shardy turn its collectives into each device's program, which `wrapper` then calls."""
     local = shardy_passes(text, localizing_passes())
     body = local[local.index("  func.func") : local.rindex("}")]
     bare = re.sub(r" \{sdy\.sharding = [^\n]*?>\}", "", body)
-    mesh = shardings[0].mesh
-    stacked = NamedSharding(mesh, P(mesh.axis_names))
-    args = [put(np.stack(parts_of(*pair)), stacked) for pair in zip(inputs, shardings, strict=True)]
-    module = wrapper + bare.replace("func.func @main", "func.func private @local")
-    outputs = module_call(mesh, module, args, log)
+    return wrapper + bare.replace("func.func @main", "func.func private @local")
+
+
+def stacked_parts(value: Any, sharding: Any) -> Any:
+    rows = NamedSharding(sharding.mesh, P(sharding.mesh.axis_names))
+    return put(np.stack(parts_of(value, sharding)), rows)
+
+
+def unstacked(outputs: Sequence[dict[int, Any]]) -> list[dict[int, Any]]:
     return [{device: part[0, ...] for device, part in output.items()} for output in outputs]

@@ -17,6 +17,8 @@ from multiprocessing.connection import Connection
 import jax
 from jax.interpreters.mlir import make_ir_context
 
+from shardcheck.backend import compat
+
 _PRELOADED = ("execute", "probe", "screen", "start")
 
 
@@ -64,6 +66,8 @@ def main() -> None:
     jax.config.update("jax_threefry_partitionable", True)
     for module in _PRELOADED:
         importlib.import_module(f"shardcheck.backend.{module}")
+    compat.can_transform_modules()  # It imports the hook.
+    compat.verify_on_one_thread()
     make_ir_context()  # The first one loads MLIR's dialects, and starts no thread.
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)  # Tracing makes many objects, and few of them are cycles.

@@ -74,7 +74,8 @@ def case_source(case: Case, types: Types) -> str:
         case "shardy_ops":
             lines.append(f"module = {_text_source(shardy.module_text(case))}")
             lines.append(f"wrapper = {_text_source(shardy.wrapper_text(case))}")
-            call = "shardy_ops_call(module, wrapper, inputs, in_shardings, log)"
+            placed = "map(stacked_parts, inputs, in_shardings)"
+            call = f"unstacked(module_call(mesh, localized(module, wrapper), {placed}, log))"
         case "shardy_propagation":
             lines.append(f"module = {_text_source(shardy.module_text(case))}")
             call = f"module_call(mesh, module, {placed}, log)"

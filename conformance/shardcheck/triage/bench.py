@@ -50,7 +50,7 @@ class Bench:
         """In simulation, wherever that can be done."""
         if self.screener and simulation.can_screen(case):
             outcome = self.screener.alone(case, timeout)
-            if not outcome.detail.startswith(simulation.CANNOT_SIMULATE):
+            if not simulation.is_beyond_simulator(outcome):
                 return outcome
         return self.run(case, timeout)
 
@@ -73,7 +73,8 @@ class Bench:
             return "not run"
         if self.too_large(case):
             return "wrong"
-        text = self.checker.observe(case, texts=True).texts.get("partitioned.hlo")
+        texts = self.checker.observe(case, texts=True).texts if simulation.can_pack(case) else {}
+        text = texts.get("partitioned.hlo")
         found = _trial(simulation.judged([case], text, None)[0] if text else None)
         if found == "not run" and self.screener and self.environment.builtin_cpu:
             return _trial(self.screener.alone(case))

@@ -49,18 +49,20 @@ class Investigation:
 
     def _repeat(self, case: Case, outcome: Outcome) -> tuple[Finding, Suspicion | None] | None:
         """An earlier finding that explains this case without shrinking it."""
-        distinctive = {
-            f.id: (f, steps) for f, steps in self._suspicions(case, outcome) if f.distinctive
-        }
+        seen = self.seen()
+        known = {finding.known: finding for finding in seen if finding.verdict == outcome.verdict}
+        fitting = [each for each in self._suspicions(case, outcome) if each[0].id in known]
+        # A wrong value, or a bare signal, says too little about its cause.
+        telling = outcome.verdict in ("error", "crash") and not outcome.detail.startswith("killed")
+        fitting = [(fault, steps) for fault, steps in fitting if fault.distinctive or telling]
+        if fitting and self.bench.builtin_cpu(case, outcome) == "wrong":
+            for fault, culprits in sorted(fitting, key=lambda each: not each[0].distinctive):
+                if fault.distinctive:
+                    return known[fault.id], (fault, culprits)
+                if self._is_cured(case, fault, culprits):
+                    return known[fault.id], None
         names = set(case.program.op_names())
-        for finding in self.seen():
-            alike = finding.verdict == outcome.verdict
-            if (
-                alike
-                and finding.known in distinctive
-                and self.bench.builtin_cpu(case, outcome) == "wrong"
-            ):
-                return finding, distinctive[finding.known]
+        for finding in seen:
             # A backend that breaks a common op fails many cases.
             attested = (
                 not finding.known and len(finding.case_ids) >= _WELL_ATTESTED and finding.shrunk
@@ -71,10 +73,16 @@ class Investigation:
                 and names >= set(finding.ops)
             ):
                 steps = [step for step in case.program.walk() if step.op.name in finding.ops]
-                rest = remains(case, None, {value for step in steps for value in step.results})
-                if steps and (rest is None or not self.bench.run_remains(rest).failed):
+                if steps and self._is_cured(case, None, {v for s in steps for v in s.results}):
                     return finding, None
         return None
+
+    def _is_cured(self, case: Case, fault: KnownFault | None, culprits: set[int]) -> bool:
+        """Whether nothing fails once these steps are gone."""
+        rest = remains(case, fault, culprits)
+        if rest is None:
+            return not fault
+        return not self.bench.run_remains(rest).failed
 
     def _explain(self, case: Case, outcome: Outcome) -> tuple[Finding, Suspicion | None]:
         """Shrinks in simulation where the failure shows there, if the backend then agrees."""

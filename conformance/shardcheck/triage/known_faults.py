@@ -233,7 +233,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "A collective fails where a shard_map is manual only over axes of size 1",
         "",
         r"error: .*Cross-partition \w+ must be in \(partial\) manual",
-        _is(ops.Collective, lambda site: site.partly_manual),
+        triggers.communicates_partly_manually,
         distinctive=True,
     ),
     KnownFault(

@@ -167,6 +167,13 @@ def negative_dimension(site: Site) -> bool:
     return False
 
 
+def communicates_partly_manually(site: Site) -> bool:
+    """The gradient of a `shard_map` sums the cotangents of its replicated operands."""
+    if isinstance(site.op, ops.ShardMap):
+        return site.transposed and len(site.op.axes) < len(site.mesh.axes)
+    return isinstance(site.op, ops.Collective) and site.partly_manual
+
+
 def against_mesh_order(site: Site) -> bool:
     if not isinstance(site.op, ops.Collective):
         return False
