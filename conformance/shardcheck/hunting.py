@@ -29,7 +29,8 @@ _SAMPLE_PERIOD = 300
 """Of this many screened cases one is also run, and so is one case of `run`'s own stream."""
 
 _PACK_SECONDS = 4.0
-_UNPACKED = topics.in_suites(("identities", "propagation"))
+_UNPACKED, _UNPACKED_CASES = topics.in_suites(("identities", "propagation")), 4
+"""Cases that cannot share a compilation, and how many of them each period has."""
 
 Job = list[Candidate] | Case
 
@@ -101,6 +102,7 @@ class Hunt:
     def _jobs(self) -> Iterator[Job]:
         while True:
             yield next(self.sample)
+            yield from ([Candidate(next(self.unpacked), None)] for _ in range(_UNPACKED_CASES))
             drawn = 0
             while drawn < _SAMPLE_PERIOD:
                 with self._lock:
@@ -108,7 +110,6 @@ class Hunt:
                     packs = self.packer.packs(batch, self.session.writer.findings())
                 drawn += len(batch)
                 yield from packs
-                yield [Candidate(next(self.unpacked), None)]
 
     def _do(self, hand: Hand, job: Job) -> None:
         if isinstance(job, Case):
@@ -145,10 +146,14 @@ class Hunt:
         likely = suspects[len(suspects) // 2 :]
         rest = [each for each in pack if all(each is not suspect for suspect in likely)]
         # Without a backend to confirm it on, a case must fail by itself.
-        if self._screen(hand, rest) and not hand.investigation.bench.too_large(likely[0].case):
+        confirmable = not hand.investigation.bench.too_large(pack[0].case)
+        if confirmable and len(suspects) == 1:
             self._split(hand, likely, failure)
+            self._screen(hand, rest)
+        elif self._screen(hand, likely) and confirmable:
+            self._split(hand, rest, failure)
         else:
-            self._screen(hand, likely)
+            self._screen(hand, rest)
 
     def _screened(self, hand: Hand, candidate: Candidate, outcome: Outcome) -> None:
         bench = hand.investigation.bench

@@ -76,7 +76,9 @@ class Stored(Struct, frozen=True, tag="stored"):
         dtype = NUMPY[type_.dtype]
         if len(self.content) == dtype.itemsize:
             return np.full(type_.shape, np.frombuffer(self.content, dtype)[0], dtype)
-        require(len(self.content) == type_.nbytes, f"{len(self.content)} bytes are not a {type_}")
+        require(
+            len(self.content) == type_.nbytes, "{} bytes are not a {}", len(self.content), type_
+        )
         return np.frombuffer(self.content, dtype).reshape(type_.shape)
 
 

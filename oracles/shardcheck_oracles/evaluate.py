@@ -292,7 +292,8 @@ def _assembled(shards: Lanes, spec: Sharding, mesh: Mesh) -> Value:
         twin = seen.setdefault(owner, shard.array)
         require(
             twin is shard.array or np.array_equal(widen(twin), widen(shard.array), equal_nan=True),
-            f"a result differs along an axis that {spec} calls replicated",
+            "a result differs along an axis that {} calls replicated",
+            spec,
         )
         array[window] = shard.array
         if slack is not None:

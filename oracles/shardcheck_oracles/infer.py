@@ -21,7 +21,7 @@ Types = Mapping[int, TensorType]
 Results = tuple[TensorType, ...]
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=256)
 def case_types(case: Case) -> Types:
     """The types of the first side's values. Both sides of a law are checked."""
     if case.law:
@@ -65,7 +65,7 @@ def group_size(op: ops.Collective, mesh: Mesh) -> int:
 
 def _require_even(type_: TensorType, sharding: Sharding, mesh: Mesh) -> None:
     sharding.validate(type_.rank, mesh)
-    require(sharding.divides(type_.shape, mesh), f"{sharding} does not divide {type_}")
+    require(sharding.divides(type_.shape, mesh), "{} does not divide {}", sharding, type_)
 
 
 def _without(type_: TensorType, dim: int) -> TensorType:
@@ -93,9 +93,9 @@ class _Checker:
             require(len(values) == len(types), f"{len(types)} values are given {len(values)} names")
             for value, type_ in zip(values, types, strict=True):
                 require(value >= 0 and value not in self.types, f"%{value} is defined twice")
-                require(min(type_.shape, default=0) >= 0, f"{type_} has a negative size")
+                require(min(type_.shape, default=0) >= 0, "{} has a negative size", type_)
                 require(type_.rank <= MAX_RANK, f"a rank of {type_.rank} is over {MAX_RANK}")
-                require(type_.nbytes <= self.largest, f"{type_} is over the limit of 4 GiB")
+                require(type_.nbytes <= self.largest, "{} is over the limit of 4 GiB", type_)
                 scope[value] = self.types[value] = type_
 
         def used(values: Sequence[int]) -> Results:
@@ -129,7 +129,7 @@ class _Checker:
         require(op.axes and len(set(op.axes)) == len(op.axes), "axes must be distinct")
         require(all(mesh.axis(a).kind != "manual" for a in op.axes), "an axis is already manual")
         for spec in op.in_specs + op.out_specs:
-            require(spec.only(op.axes) == spec, f"{spec} names an axis that is not manual")
+            require(spec.only(op.axes) == spec, "{} names an axis that is not manual", spec)
         shards = []
         for type_, spec in zip(operands, op.in_specs, strict=True):
             _require_even(type_, spec, mesh)

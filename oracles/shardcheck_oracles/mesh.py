@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from shardcheck_oracles.tensor import Ints, require
+from shardcheck_oracles.tensor import Ints, InvalidCaseError, require
 
 MAX_DEVICES = 4096
 
@@ -60,8 +60,10 @@ class Mesh(Struct, frozen=True):
         return len(self.devices)
 
     def axis(self, name: str) -> Axis:
-        require(name in self.names, f"axis {name!r} is not in the mesh {self}")
-        return self.axes[self.names.index(name)]
+        for axis in self.axes:
+            if axis.name == name:
+                return axis
+        raise InvalidCaseError(f"axis {name!r} is not in the mesh {self}")
 
     def named(self, kind: AxisKind) -> tuple[str, ...]:
         return tuple(axis.name for axis in self.axes if axis.kind == kind)
@@ -71,12 +73,14 @@ class Mesh(Struct, frozen=True):
 
     def extent(self, axes: Iterable[AxisRef]) -> int:
         """How many ways these axes split something."""
-        return math.prod(self.span(axis).size for axis in axes)
+        return math.prod([(self.axis(a) if isinstance(a, str) else a).size for a in axes])
 
     def ordered(self, axes: Iterable[AxisRef]) -> Axes:
-        return tuple(
-            sorted(axes, key=lambda a: (self.names.index(self.span(a).name), self.span(a).pre_size))
-        )
+        def place(axis: AxisRef) -> tuple[int, int]:
+            span = self.span(axis)
+            return self.axes.index(self.axis(span.name)), span.pre_size
+
+        return tuple(sorted(axes, key=place))
 
     def with_manual(self, names: Iterable[str]) -> "Mesh":
         """The mesh as the body of a `shard_map` over these axes sees it."""
@@ -85,12 +89,12 @@ class Mesh(Struct, frozen=True):
         return Mesh(axes, self.devices)
 
     def validate(self) -> None:
-        require(len(set(self.names)) == len(self.axes), f"mesh {self} repeats an axis name")
+        require(len(set(self.names)) == len(self.axes), "mesh {} repeats an axis name", self)
         plain = all(name.isprintable() and not {*name} & {*"'\"\\"} for name in self.names)
         require(plain, "axis names cannot hold quotes, backslashes or control characters")
-        require(all(size > 0 for size in self.shape), f"mesh {self} has an empty axis")
-        require(math.prod(self.shape) == self.size, f"mesh {self} lists {self.size} devices")
-        require(len(set(self.devices)) == self.size, f"mesh {self} repeats a device")
+        require(all(size > 0 for size in self.shape), "mesh {} has an empty axis", self)
+        require(math.prod(self.shape) == self.size, "mesh {} lists {} devices", self, self.size)
+        require(len(set(self.devices)) == self.size, "mesh {} repeats a device", self)
         require(
             all(0 <= device < MAX_DEVICES for device in self.devices),
             f"devices must be numbered from 0 to {MAX_DEVICES - 1}",
@@ -164,21 +168,17 @@ class Sharding(Struct, frozen=True, omit_defaults=True):
         if self.mesh:
             self.mesh.validate()
         mesh = self.mesh or mesh
-        require(len(self.dims) == rank, f"sharding {self} is not of rank {rank}")
-        require(len(self.priorities) in (0, rank), f"sharding {self} lacks a priority")
+        require(len(self.dims) == rank, "sharding {} is not of rank {}", self, rank)
+        require(len(self.priorities) in (0, rank), "sharding {} lacks a priority", self)
         used = mesh.ordered((*self.splitting, *self.unreduced, *self.reduced))
-        require(len(set(used)) == len(used), f"sharding {self} uses an axis twice")
+        require(len(set(used)) == len(used), "sharding {} uses an axis twice", self)
         reached: dict[str, int] = {}
         for span in map(mesh.span, used):
             end = span.pre_size * span.size
-            require(
-                min(span.pre_size, span.size) > 0 and mesh.axis(span.name).size % end == 0,
-                f"{span} is not a factor of axis {span.name!r}",
-            )
-            require(
-                span.pre_size % reached.get(span.name, 1) == 0,
-                f"sharding {self} uses a part of axis {span.name!r} twice",
-            )
+            divides = min(span.pre_size, span.size) > 0 and mesh.axis(span.name).size % end == 0
+            require(divides, "{} is not a factor of axis {!r}", span, span.name)
+            apart = span.pre_size % reached.get(span.name, 1) == 0
+            require(apart, "sharding {} uses a part of axis {!r} twice", self, span.name)
             reached[span.name] = end
 
     def __str__(self) -> str:

@@ -51,9 +51,10 @@ class InvalidCaseError(ValueError):
     """A case breaks a rule of the program form, so it has no right answer."""
 
 
-def require(condition: object, rule: str) -> None:
+def require(condition: object, rule: str, *subjects: object) -> None:
+    """`subjects` fill the rule's braces only if it is broken, which matters in hot code."""
     if not condition:
-        raise InvalidCaseError(rule)
+        raise InvalidCaseError(rule.format(*subjects) if subjects else rule)
 
 
 class Traits(NamedTuple):
