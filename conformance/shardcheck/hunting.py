@@ -172,13 +172,13 @@ class Hunt:
     def _confirm(self, hand: Hand, case: Case, screened: Outcome | None) -> list[Finding]:
         summary, investigation = self.session.writer.report.summary, hand.investigation
         if screened and investigation.bench.too_large(case):
-            if not screened.failed:
-                return []
-            return self.session.triage(investigation, case, screened, case.id)
-        result, ran = self.session.run(hand.checker, case)
-        if result.outcome.failed:
-            return self.session.triage(investigation, ran, result.outcome, result.id)
-        if screened and screened.verdict == "mismatch" and summary.environment.builtin_cpu:
-            with self._lock:
-                summary.drifted += 1
-        return []
+            ran, outcome = case, screened
+        else:
+            result, ran = self.session.run(hand.checker, case)
+            outcome = result.outcome
+        found = self.session.triage(investigation, ran, outcome, case.id) if outcome.failed else []
+        with self._lock:
+            self.packer.met(case, found)
+            if screened and screened.verdict == "mismatch" and outcome.verdict == "pass":
+                summary.drifted += summary.environment.builtin_cpu
+        return found

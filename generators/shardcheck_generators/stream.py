@@ -18,7 +18,9 @@ from shardcheck_oracles.case import Case
 
 _ENTROPY_BYTES = 1 << 14
 _STEERED_CASES = 2000
-_CANDIDATES = 4
+_CANDIDATES = {"programs": 8, "transforms": 8, "collectives": 4}
+_FEW_CANDIDATES = 2
+"""For the suites that soon have little left to add."""
 _MOST_TRIES = 20
 _EVERY = slice(0, None, 1)
 
@@ -68,9 +70,17 @@ def plain_cases(chosen: list[Topic], target: Target, seed: int) -> Iterator[Call
         )
 
 
+def _promised(case: Case) -> set[coverage.Feature]:
+    """The features that can be foreseen: of the collectives, only those that the case spells out."""
+    used = coverage.uses(case)
+    written = {use.op for use in used if use.op in coverage.COLLECTIVES}
+    meetings = {(use.op, use.split, op) for use in used for op in (*written, "")}
+    return coverage.features(used, ()) | meetings
+
+
 def novelty(case: Case, new: set[coverage.Feature]) -> float:
     """New features for each unit of compile time, which follows the number of steps."""
-    return len(new) / (4 + sum(1 for _ in case.program.walk()))
+    return len(new) / (12 + sum(1 for _ in case.program.walk()))
 
 
 def cases(
@@ -90,10 +100,10 @@ def cases(
         if not (wanted or steered):
             continue
         tries = filter(allowed, map(draw, range(_MOST_TRIES)))
-        candidates = list(itertools.islice(tries, _CANDIDATES if steered else 1)) or [draw(0)]
-        case = candidates[0]
+        case = next(tries, None) or draw(0)
         if steered:
-            offers = ((c, coverage.features(coverage.uses(c), ()) - seen) for c in candidates)
+            rivals = itertools.islice(tries, _CANDIDATES.get(case.suite, _FEW_CANDIDATES) - 1)
+            offers = ((each, _promised(each) - seen) for each in (case, *rivals))
             case, new = max(offers, key=lambda offer: novelty(*offer))
             seen |= new
         if wanted:
