@@ -4,7 +4,11 @@ python benchmarks/throughput.py [CASES [SAMPLE]]: the plain loop runs every SAMP
 """
 
 import contextlib
+import resource
 import sys
+import time
+import traceback
+from collections import Counter
 
 import psutil
 
@@ -19,6 +23,7 @@ from common import (
 )
 from shardcheck import formats
 from shardcheck.hunting import Hunt
+from shardcheck.worker import Worker
 from shardcheck_oracles.case import Case
 
 
@@ -32,7 +37,34 @@ def megabytes():
     return own.memory_info().rss >> 20, max(workers) >> 20
 
 
-def main(count=10_000, sample=5):
+PURPOSES = {
+    "triage": "triage",
+    "_confirm": "real runs",
+    "_split": "splitting spoiled packs",
+    "_screen": "first screens",
+}
+
+
+@contextlib.contextmanager
+def timing_workers():
+    """Gives the seconds that workers were busy, by purpose."""
+    seconds, call = Counter(), Worker.call
+
+    def timed(*args, **options):
+        callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
+        purpose = next((PURPOSES[name] for name in PURPOSES if name in callers), "starting")
+        started = time.monotonic()
+        try:
+            return call(*args, **options)
+        finally:
+            seconds[purpose] += time.monotonic() - started
+
+    Worker.call = timed
+    yield seconds
+    Worker.call = call
+
+
+def main(count=50_000, sample=50):
     kept, memory, drawn, started, seed = [], {}, 0, cpu_seconds(), fresh_seed()
 
     def limited(jobs):
@@ -47,16 +79,20 @@ def main(count=10_000, sample=5):
             if drawn >= count:
                 return
 
-    with Backend(BackendOptions("cpu")) as backend:
+    with timing_workers() as seconds, Backend(BackendOptions("cpu")) as backend:
         session = new_session(backend, "hunt")
         Hunt(session, seed, None, scratch() / "corpus").run(backend.checkers(1), 1, limited)
         report = session.writer.finish(complete=True)
     hunted = (cpu_seconds() - started) / drawn
+    seconds["the parent"] = time.process_time()
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10
     cases = [formats.parse_case(text, "the sample") for text in kept]
     plain = plain_loop(lambda _: cases)[0] / len(cases)
     print(f"{backend.environment}, seed {seed}: {drawn} cases, results in {report.folder}")
     print(f"screened {report.summary.screened}, run {dict(report.counts)}")
     print(f"MB in the parent and the largest worker, by cases drawn: {memory}")
+    print(f"peak MB of any worker: {peak}")
+    print("ms a case:", *(f"{s / drawn * 1e3:.1f} {what};" for what, s in seconds.most_common()))
     print(f"CPU ms a case: hunt {hunted * 1e3:.1f}, plain loop {plain * 1e3:.1f}")
     print(f"hunt is {plain / hunted:.1f} times the plain loop")
 

@@ -25,7 +25,7 @@ from shardcheck_oracles.case import SUITES, Case
 from shardcheck_oracles.outcome import Outcome
 from shardcheck_oracles.run import Finding
 
-_SAMPLE_PERIOD = 300
+_SAMPLE_PERIOD = 500
 """Of this many screened cases one is also run, and so is one case of `run`'s own stream."""
 
 _PACK_SECONDS = 4.0

@@ -16,7 +16,7 @@ _ENOUGH = 4
 """Cases of a known fault, after which a hunt spends less on it."""
 _REPEAT_RATE = 0.015
 """The cases near a known fault are thinned until those drawn repeat it this often."""
-_TOLERATED_RISK = 2
+_TOLERATED_RISK = 4
 _ABORT_WEIGHT = 3
 """An abort names no case, and each step of the search for it costs a new worker."""
 

@@ -25,7 +25,7 @@ _SCREENED = {
 }
 _CORPUS_SIZE = 4000
 _MUTATING = 0.5
-_BATCH, _MUTANTS = 32, 6
+_BATCH, _MUTANTS = 48, 8
 
 
 class Entry(Struct, frozen=True):

@@ -71,7 +71,7 @@ def plain_cases(chosen: list[Topic], target: Target, seed: int) -> Iterator[Call
 
 
 def _promised(case: Case) -> set[coverage.Feature]:
-    """The features that can be foreseen: of the collectives, only those that the case spells out."""
+    """The features that can be foreseen. Of collectives, that is those which the case names."""
     used = coverage.uses(case)
     written = {use.op for use in used if use.op in coverage.COLLECTIVES}
     meetings = {(use.op, use.split, op) for use in used for op in (*written, "")}

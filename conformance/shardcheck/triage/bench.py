@@ -59,9 +59,9 @@ class Bench:
             return outcome
         return self.run(case)
 
-    def unsharded(self, case: Case) -> Trial:
+    def unsharded(self, case: Case, *, simulated: bool = False) -> Trial:
         alone = on_one_device(case)
-        return _trial(self.run(alone) if alone else None)
+        return _trial((self.simulate if simulated else self.run)(alone) if alone else None)
 
     def builtin_cpu(self, case: Case, outcome: Outcome) -> Trial:
         same = self.environment.builtin_cpu or self.too_large(case)

@@ -109,7 +109,7 @@ class Investigation:
         shrinker = Shrinker(case, outcome, attempt, started + SHRINK_SECONDS)
         suspects = {value for _, values in self._suspicions(case, outcome) for value in values}
         shrinker.drop_steps(lambda step: step.results[0] in suspects, self._is_familiar)
-        suspicion = self._known(shrinker.case, shrinker.outcome)
+        suspicion = self._known(shrinker.case, shrinker.outcome, simulated=simulated)
         if not (suspicion or shrinker.reproduced or attempt(case).failed):
             return None
         finding = _finding(shrinker, suspicion)
@@ -151,10 +151,10 @@ class Investigation:
         ops = tuple(case.program.op_names())
         return Finding(outcome.verdict, None, ops, case, outcome, (), recurs=case is repeated)
 
-    def _known(self, case: Case, outcome: Outcome) -> Suspicion | None:
+    def _known(self, case: Case, outcome: Outcome, *, simulated: bool) -> Suspicion | None:
         for fault, culprits in self._suspicions(case, outcome):
             by_value = outcome.verdict == "mismatch" and not fault.unsharded_too
-            if by_value and self.bench.unsharded(case) == "wrong":
+            if by_value and self.bench.unsharded(case, simulated=simulated) == "wrong":
                 continue
             if self.bench.builtin_cpu(case, outcome) == "wrong":
                 return fault, culprits

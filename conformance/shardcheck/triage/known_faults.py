@@ -88,7 +88,8 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "rotation-reshapes-shared-value",
         "Concatenating a piece of a split value changes the shape that its other users see",
         "",
-        rf"{_WRONG_SHAPE}|error: INVALID_ARGUMENT: (?!during)|crash: killed by SIGABRT",
+        rf"{_WRONG_SHAPE}|error: INVALID_ARGUMENT: (?!during)"
+        r"|crash: Check failed: operand->shape\(\)\.is_unbounded_dynamic",
         triggers.concatenated_shared_cut,
         steps=8,
         report="jax-ml/jax#39301",
@@ -142,7 +143,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "update-slice-not-clamped",
         "dynamic_update_slice does not clamp a start on a split dimension",
         "",
-        _WRONG_VALUE,
+        rf"{_WRONG_VALUE}|error: .*Update dim size \d+ greater",
         lambda site: (
             site.partitioned
             and triggers.start_out_of_range(site)
@@ -255,7 +256,8 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "vmap-axis-not-manual",
         "vmap's spmd_axis_name makes an invalid shard_map, where that leaves the axis automatic",
         "",
-        r"error: .*('sdy\.manual_computation' op (operand|result) shape|op inferred type)",
+        r"error: .*('sdy\.manual_computation' op (operand|result) shape|op inferred type"
+        r"|'sdy\.sharding_constraint' op requires the same type)",
         _is(ops.ShardMap, lambda site: site.batched),
         distinctive=True,
     ),
@@ -265,6 +267,20 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "",
         r"error: IndexError",
         _is(ops.Collective, lambda site: site.batched),
+    ),
+    KnownFault(
+        "vmap-of-untiled-psum-scatter",
+        "vmap of an untiled psum_scatter loses track of a batch dimension after the scattered one",
+        "",
+        r"mismatch|error: (ValueError|MLIRError|IndexError|AssertionError)",
+        _is(ops.ReduceScatter, lambda site: site.batched and not site.op.tiled),
+    ),
+    KnownFault(
+        "sparse-scatter-window-aborts",
+        "The partitioner aborts on a scatter whose window is split among too many devices",
+        "",
+        r"crash: (killed by SIGFPE|Check failed: .*Tile assignment dimensions must be positive)",
+        _is(ops.Scatter, triggers.near_uneven_split),
     ),
     KnownFault(
         "explicit-gather-rule",
@@ -425,7 +441,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "A convolution whose operands are split in space along different axes is summed twice",
         "<0.12.2",
         _WRONG_VALUE,
-        _is(ops.Convolution, lambda site: site.partitioned and len(site.mesh.axes) > 1),
+        _is(ops.Convolution, triggers.may_split_both_in_space),
     ),
     KnownFault(
         "scatter-groups-differ",
@@ -541,7 +557,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "A reshape whose result is split unevenly along its minor dimension misplaces elements",
         "<0.8.2",
         _WRONG_VALUE,
-        _is(ops.Reshape, lambda site: site.partitioned),
+        _is(ops.Reshape, triggers.near_uneven_split),
     ),
     KnownFault(
         "dilated-kernel-split",
@@ -577,7 +593,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "A scatter takes a minimum or maximum with the padding of its unevenly split updates",
         "<0.12.2",
         _WRONG_VALUE,
-        _is(ops.Scatter, lambda site: site.partitioned and triggers.takes_extremum(site)),
+        _is(ops.Scatter, lambda s: triggers.takes_extremum(s) and triggers.near_uneven_split(s)),
     ),
     KnownFault(
         "strided-grouped-convolution-aborts",

@@ -8,6 +8,7 @@ from shardcheck.triage.sites import Site
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.evaluate import case_values
+from shardcheck_oracles.infer import case_types
 from shardcheck_oracles.mesh import Axes, AxisRef, Mesh, Sharding, SubAxis
 from shardcheck_oracles.program import Step
 from shardcheck_oracles.rewrite import map_steps
@@ -103,6 +104,21 @@ def sparse_window(site: Site) -> bool:
     return any(
         changes and size <= site.mesh.size for changes, size in zip(moved * 2, sizes, strict=False)
     )
+
+
+def near_uneven_split(site: Site) -> bool:
+    """Whether the case asks for a split that does not divide, which propagation may bring here."""
+    types, mesh = case_types(site.case), site.case.mesh
+    return site.partitioned and any(
+        sharding and not sharding.divides(types[value].shape, mesh)
+        for step in site.case.program.walk()
+        for value, sharding in zip(step.results, step.shardings, strict=False)
+    )
+
+
+def may_split_both_in_space(site: Site) -> bool:
+    free = [axis for axis in site.mesh.axes if axis.size > 1 and axis.kind != "manual"]
+    return len(free) > 1 and any(dim.size > 1 for dim in _windows(site))
 
 
 def start_out_of_range(site: Site) -> bool:

@@ -1,0 +1,63 @@
+"""Where the time goes in a screen of packs that hold together.
+
+python benchmarks/stages.py [CASES]
+"""
+
+import os
+import sys
+import time
+from collections import Counter
+
+from common import Backend, BackendOptions, fresh_seed
+from shardcheck_generators.steering import Explorer
+
+PACK = 12
+
+
+def sound_packs(count):
+    packs = []
+    with Backend(BackendOptions("cpu")) as backend:
+        explorer, screener = (
+            Explorer(backend.target, fresh_seed()),
+            backend.own_screener(backend.first),
+        )
+        while len(packs) * PACK < count:
+            cases = [each.case for each in explorer.batch()[:PACK] if not each.case.partitioner]
+            if len(cases) == PACK and isinstance(screener.together(cases), list):
+                packs.append(cases)
+    return packs
+
+
+def main(count=600):
+    packs, seconds = sound_packs(count), Counter()
+    os.environ.update(BackendOptions("cpu").process_environment(), TF_CPP_MIN_LOG_LEVEL="2")
+    import jax
+
+    from shardcheck import simulation
+    from shardcheck.backend import screen
+
+    def time_calls(owner, name, stage):
+        function = getattr(owner, name)
+
+        def timed(*args):
+            started = time.process_time()
+            try:
+                return function(*args)
+            finally:
+                seconds[stage] += time.process_time() - started
+
+        setattr(owner, name, timed)
+
+    time_calls(jax.stages.Traced, "lower", "lowering")
+    time_calls(jax.stages.Lowered, "compile", "XLA's passes")
+    time_calls(simulation, "judged", "simulating and judging")
+    started = time.process_time()
+    for pack in packs:
+        screen.screen(pack, "shardy")
+    seconds["writing and tracing"] = time.process_time() - started - seconds.total()
+    for stage, spent in seconds.most_common():
+        print(f"{spent / len(packs) / PACK * 1e3:.1f} CPU ms a case: {stage}")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
