@@ -12,10 +12,12 @@ from shardcheck_oracles.case import Case
 from shardcheck_oracles.run import Finding
 
 _BY_ID = {fault.id: fault for fault in KNOWN_FAULTS}
-_ENOUGH = 4
+_ENOUGH = 6
 """Cases of a known fault, after which a hunt spends less on it."""
 _REPEAT_RATE = 0.015
 """The cases near a known fault are thinned until those drawn repeat it this often."""
+_COSTLY_WEIGHT = 2
+"""An error is soon told from a new one. A wrong value or an abort takes more runs."""
 _TOLERATED_RISK = 4
 _ABORT_WEIGHT = 3
 """An abort names no case, and each step of the search for it costs a new worker."""
@@ -59,7 +61,9 @@ class Packer:
 
     def met(self, case: Case, findings: Sequence[Finding]) -> None:
         self._faults |= dict.fromkeys(_known(findings))
-        self._met.update(_hazards(case, _known(findings)))
+        for finding in findings:
+            for hazard in _hazards(case, _known([finding])):
+                self._met[hazard] += 1 if finding.verdict == "error" else _COSTLY_WEIGHT
 
     def spoiled(self, case: Case, verdict: str, findings: Sequence[Finding]) -> None:
         for cause in _hazards(case, _known(findings[:1])) or _traits(case):

@@ -198,6 +198,15 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         avoid=triggers.off_coprime_axes,
     ),
     KnownFault(
+        "sub-axis-across-coprime-axes",
+        "A reshard aborts on an invalid sub-axis where three axes meet and two are coprime",
+        ">0.11.0",
+        r"crash: Check failed: (ValidateSubAxis.*size must be > 1|VerifyNamedSharding.*must divide)",
+        triggers.on_coprime_axes,
+        distinctive=True,
+        avoid=triggers.off_coprime_axes,
+    ),
+    KnownFault(
         "branches-sharded-differently",
         "A conditional whose branches end in different shardings fails XLA's verifier",
         "",
@@ -234,7 +243,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "A collective fails where a shard_map is manual only over axes of size 1",
         "",
         r"error: .*Cross-partition \w+ must be in \(partial\) manual",
-        triggers.communicates_partly_manually,
+        triggers.communicates_with_itself,
         distinctive=True,
     ),
     KnownFault(
@@ -281,6 +290,14 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "",
         r"crash: (killed by SIGFPE|Check failed: .*Tile assignment dimensions must be positive)",
         _is(ops.Scatter, triggers.near_uneven_split),
+    ),
+    KnownFault(
+        "dot-of-named-sharding",
+        "The partitioner aborts on a dot whose operand is split along two axes in one dimension",
+        ">0.11.0",
+        r"crash: Check failed: !UseNamedShardingLeaf\(\) ReplicateOnLastTileDim",
+        _is(ops.DotGeneral),
+        distinctive=True,
     ),
     KnownFault(
         "explicit-gather-rule",
@@ -433,7 +450,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "grouped-convolution-summed-twice",
         "A grouped convolution is split through its groups, and summed once for each device",
         "<0.12.2",
-        rf"{_WRONG_VALUE}|error: INVALID_ARGUMENT: .*(feature_group_count|batch group count)",
+        rf"{_WRONG_VALUE}|error: INVALID_ARGUMENT: .*(feature_group_count|batch group count|infer shape)",
         _is(ops.Convolution, lambda site: site.op.feature_groups * site.op.batch_groups > 1),
     ),
     KnownFault(
@@ -568,9 +585,9 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
     ),
     KnownFault(
         "bitcasts-merged-to-wrong-shape",
-        "Two bitcasts to ever narrower types are merged into one of the wrong shape",
+        "Two bitcasts between types of different widths are merged into one of the wrong shape",
         "<0.12.2",
-        r"error: .*Expected instruction to have shape.*bitcast-convert",
+        r"error: .*(Expected instruction to have shape|ratio of bit-widths).*bitcast-convert",
         _is(ops.BitcastConvert),
         distinctive=True,
     ),

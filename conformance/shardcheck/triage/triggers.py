@@ -183,11 +183,11 @@ def negative_dimension(site: Site) -> bool:
     return False
 
 
-def communicates_partly_manually(site: Site) -> bool:
+def communicates_with_itself(site: Site) -> bool:
     """The gradient of a `shard_map` sums the cotangents of its replicated operands."""
     if isinstance(site.op, ops.ShardMap):
-        return site.transposed and len(site.op.axes) < len(site.mesh.axes)
-    return isinstance(site.op, ops.Collective) and site.partly_manual
+        return site.transposed and site.mesh.extent(site.op.axes) == 1
+    return isinstance(site.op, ops.Collective) and site.mesh.extent(site.mesh.named("manual")) == 1
 
 
 def against_mesh_order(site: Site) -> bool:
