@@ -1,8 +1,23 @@
-import pytest
+from typing import get_args
 
+import pytest
+from msgspec.structs import replace
+
+from shardcheck.backends import Backend
+from shardcheck.hlo.reader import ModuleReader
 from shardcheck.hlo.text import leaves_before, replica_groups
-from shardcheck.simulation import can_screen
-from support import generated, shardcheck, summary
+from shardcheck.options import BackendOptions
+from shardcheck.packing import Packer
+from shardcheck.simulation import can_screen, is_beyond_simulator
+from shardcheck.triage import catalogue
+from shardcheck.triage.known_faults import KNOWN_FAULTS
+from shardcheck_generators.steering import Candidate
+from shardcheck_oracles import ops
+from shardcheck_oracles.case import Execution
+from shardcheck_oracles.outcome import Outcome
+from shardcheck_oracles.rewrite import pruned
+from shardcheck_oracles.run import Finding
+from support import generated, given, mapped, mesh, psum_case, session_in, shardcheck, spec, summary
 
 
 @pytest.mark.parametrize(
@@ -18,15 +33,57 @@ def test_nested_tuples_are_flattened():
     assert [leaves_before(shape, index) for index in range(3)] == [0, 1, 3]
 
 
+def test_a_complex_constant_is_read_whole():
+    line = "  ROOT c = c64[2]{0} constant({(3, 7), (5, -4)}), control-predecessors={a}"
+    (step,) = ModuleReader(f"ENTRY main {{\n{line}\n}}").program().steps
+    assert step.op.reference().tolist() == [3 + 7j, 5 - 4j]
+
+
+def test_a_failure_that_the_backend_lacks_on_a_smaller_mesh_is_no_finding(tmp_path, needs_hook):
+    """The screener has a planted fault, as a wrong simulator would."""
+    case = mapped(
+        ops.CollectivePermute(("x",), None, ((0, 1),)), mesh(x=16), given(range(16), spec("x"))
+    )
+    faulty = BackendOptions("cpu", devices=16, planted="permute-backwards")
+    with Backend(BackendOptions("cpu")) as backend, Backend(faulty) as other:
+        screener = other.own_screener(other.first)
+        investigation = session_in(tmp_path, backend).investigation(backend.first, screener)
+        investigation.bench.screening = True
+        outcome = screener.alone(case)
+        assert outcome.verdict == "mismatch"
+        assert list(investigation.findings(case, outcome)) == []
+
+
 def test_the_simulator_agrees_with_the_backend(backend, needs_hook):
     screener = backend.own_screener(backend.first)
-    cases = filter(can_screen, generated(150, ["collectives", "programs", "transforms"], seed=1))
-    pairs = [(screener.alone(case).verdict, backend.first.judged(case).verdict) for case in cases]
-    simulated = [pair for pair in pairs if pair[0] != "unsupported"]
-    assert len(simulated) >= 0.93 * len(pairs)
-    # Only values can be compared: a pack also lowers dead code, and CPU refuses some programs.
-    assert ("mismatch", "pass") not in simulated
-    assert sum(pair == ("pass", "pass") for pair in simulated) >= 0.85 * len(pairs)
+    # A screen lowers dead code too, which a run drops.
+    cases = [c if c.law else pruned(c) for c in filter(can_screen, generated(150, seed=1))]
+    outcomes = [(case, screener.alone(case)) for case in cases]
+    simulated = [pair for pair in outcomes if not is_beyond_simulator(pair[1])]
+    assert len(simulated) >= 0.95 * len(cases)
+    assert {case.execution for case, _ in simulated} == set(get_args(Execution))
+    for case, outcome in simulated:
+        real = backend.first.judged(case)
+        explained = real.verdict == "unsupported" or any(
+            catalogue.matches(case, real, backend.environment)
+        )
+        assert outcome.verdict == real.verdict or explained, (case.id, outcome, real)
+
+
+def test_cases_near_a_much_repeated_fault_are_thinned_and_packed_apart():
+    fault = next(each for each in KNOWN_FAULTS if each.id == "dilated-halo-negative-padding")
+    near, packer = catalogue.reproducer(fault), Packer(0)
+    finding = Finding("crash", fault.id, (), near, Outcome("crash"), ())
+    for _ in range(10):
+        packer.met(near, [finding])
+        packer.spoiled(near, "crash", [finding])
+    pairs = [(replace(near, topic=str(n)), replace(psum_case(), topic=str(n))) for n in range(40)]
+    packs = packer.packs([Candidate(case, None) for pair in pairs for case in pair], [])
+    risky = [pack for pack in packs if any(c.case.program == near.program for c in pack)]
+    assert 0 < len(risky) < 25
+    assert {len(pack) for pack in risky} == {1}
+    assert sum(map(len, packs)) == 40 + len(risky)
+    assert len(packs) <= 3 + len(risky)
 
 
 def test_a_hunt_confirms_what_it_screens_and_keeps_a_corpus(tmp_path, needs_hook):

@@ -16,8 +16,9 @@ from shardcheck.options import MAX_RUNNABLE_CPU_DEVICES, available_cores
 from shardcheck.packing import Packer
 from shardcheck.screener import Screener
 from shardcheck.session import Session
-from shardcheck.simulation import SCOPE, is_beyond_simulator
+from shardcheck.simulation import SCOPE, is_affordable, is_beyond_simulator
 from shardcheck.triage import catalogue
+from shardcheck.triage.bench import simulated_verdict
 from shardcheck.triage.investigation import Investigation
 from shardcheck_generators import stream, topics
 from shardcheck_generators.steering import Candidate, Explorer
@@ -68,9 +69,10 @@ class Hunt:
         self.corpus = Corpus(corpus)
         screened = replace(target, devices=self.devices)
         self.explorer, self.packer = Explorer(screened, seed, self.corpus.entries()), Packer(seed)
-        self.unpacked = (draw(1) for draw in stream.plain_cases(_UNPACKED, screened, seed))
+        draws = stream.plain_cases(_UNPACKED, screened, seed)
+        self.unpacked = filter(is_affordable, (draw(1) for draw in draws))
         # A slow pack is only bisected, and the backend then gives its slow case the full time.
-        self._patience = _PACK_SECONDS if self.devices <= runnable else None
+        self._patience = _PACK_SECONDS * (1 if self.devices <= runnable else 3)
         self._lock = threading.Lock()
         self._passes = itertools.count(1)
 
@@ -106,7 +108,7 @@ class Hunt:
             drawn = 0
             while drawn < _SAMPLE_PERIOD:
                 with self._lock:
-                    batch = self.explorer.batch()
+                    batch = [each for each in self.explorer.batch() if is_affordable(each.case)]
                     packs = self.packer.packs(batch, self.session.writer.findings())
                 drawn += len(batch)
                 yield from packs
@@ -172,13 +174,13 @@ class Hunt:
     def _confirm(self, hand: Hand, case: Case, screened: Outcome | None) -> list[Finding]:
         summary, investigation = self.session.writer.report.summary, hand.investigation
         if screened and investigation.bench.too_large(case):
-            ran, outcome = case, screened
+            ran, outcome = case, simulated_verdict(screened)
         else:
             result, ran = self.session.run(hand.checker, case)
             outcome = result.outcome
         found = self.session.triage(investigation, ran, outcome, case.id) if outcome.failed else []
         with self._lock:
             self.packer.met(case, found)
-            if screened and screened.verdict == "mismatch" and outcome.verdict == "pass":
-                summary.drifted += summary.environment.builtin_cpu
+            if screened and screened.verdict == "mismatch" and outcome.verdict != "unsupported":
+                summary.drifted += summary.environment.builtin_cpu and not found
         return found

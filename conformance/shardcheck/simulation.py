@@ -11,6 +11,7 @@ from shardcheck_oracles import layout, ops
 from shardcheck_oracles.bounds import Value
 from shardcheck_oracles.case import Case, Partitioner
 from shardcheck_oracles.evaluate import Lanes, Lockstep
+from shardcheck_oracles.infer import case_types
 from shardcheck_oracles.judge import is_bitwise, judge
 from shardcheck_oracles.mesh import Axis, Mesh
 from shardcheck_oracles.outcome import Communication, Observation, Outcome, Witness
@@ -20,6 +21,11 @@ from shardcheck_oracles.tensor import NAMES, Array, InvalidCaseError, cut
 SCOPE = "packed_case_"
 """With its place in the pack, this is in the name of each of a case's instructions."""
 _LACKING = "the simulator lacks"
+
+_MOST_HELD = 1 << 22
+"""Elements of one value, if every device holds all of it."""
+_MOST_EVALUATED = 1 << 13
+"""The oracle runs a `shard_map` on each device, for each element of a gradient."""
 
 
 class Simulated(NamedTuple):
@@ -63,6 +69,20 @@ def can_pack(case: Case) -> bool:
         and not case.law
         and not any(i.sharding.unreduced for i in case.inputs)
     )
+
+
+def is_affordable(case: Case) -> bool:
+    """On hundreds of devices, a few cases would take longer than all the others together."""
+    types = case_types(case)
+    held = max(type_.size for type_ in types.values()) * case.mesh.size
+    evaluated = sum(
+        types[step.results[0]].size * case.mesh.extent(inner.op.axes)
+        for step in case.program.walk()
+        if isinstance(step.op, ops.Grad)
+        for inner in step.regions[0].walk()
+        if isinstance(inner.op, ops.ShardMap)
+    )
+    return held <= _MOST_HELD and evaluated <= _MOST_EVALUATED
 
 
 def is_beyond_simulator(outcome: Outcome) -> bool:

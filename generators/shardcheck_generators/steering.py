@@ -25,7 +25,9 @@ _SCREENED = {
 }
 _CORPUS_SIZE = 4000
 _MUTATING = 0.5
-_BATCH, _MUTANTS = 48, 8
+_BATCH, _MUTANT_SHARE = 48, 1 / 6
+_LARGE_MESH = 64
+"""Above this, simulation costs more than a compilation, so variety matters more than packing."""
 
 
 class Entry(Struct, frozen=True):
@@ -92,11 +94,12 @@ class Explorer:
         typed = len(mesh.named("explicit")) == len(mesh.axes) > 1
         pairs = zip(self._topics, self._shares, strict=True)
         shares = [share * (5 if typed and "blocks" in t.name else 1) for t, share in pairs]
+        count = _BATCH if mesh.size <= _LARGE_MESH else _BATCH // 4
         batch = [
             self._build(parent.topic, target, wide, self._mutant(parent.choices))
-            if parent and index < _MUTANTS
+            if parent and index < count * _MUTANT_SHARE
             else self._build(topic.name, target, wide, ())
-            for index, topic in enumerate(self.random.choices(self._topics, shares, k=_BATCH))
+            for index, topic in enumerate(self.random.choices(self._topics, shares, k=count))
         ]
         if self.target.partitioners and choose.chance(0.2):
             other = choose.pick(self.target.partitioners)

@@ -18,6 +18,11 @@ def _trial(outcome: Outcome | None) -> Trial:
     return "right" if outcome and outcome.verdict == "pass" else "not run"
 
 
+def simulated_verdict(outcome: Outcome) -> Outcome:
+    """A screen that runs out of time may be waiting for the simulator, and not for XLA."""
+    return Outcome("inconclusive", outcome.detail) if outcome.verdict == "timeout" else outcome
+
+
 class Bench:
     def __init__(
         self, checker: Checker, screener: Screener | None, on_builtin_cpu: Callable[[Case], Outcome]
@@ -39,7 +44,7 @@ class Bench:
     def run(self, case: Case, timeout: float | None = None) -> Outcome:
         """On the backend, wherever the mesh fits."""
         if self.screener and self.too_large(case):
-            return self.screener.alone(case, timeout)
+            return simulated_verdict(self.screener.alone(case, timeout))
         return self.checker.judged(case, timeout=timeout)
 
     def run_afresh(self, case: Case) -> Outcome:

@@ -37,7 +37,9 @@ class Investigation:
     def findings(self, case: Case, outcome: Outcome) -> Iterator[Finding]:
         """After each known fault, the rest of the program is run, so that it can hide nothing."""
         for _ in range(_CAUSES_PER_CASE):
-            finding, suspicion = self._repeat(case, outcome) or self._explain(case, outcome)
+            if not (found := self._repeat(case, outcome) or self._explain(case, outcome)):
+                return
+            finding, suspicion = found
             yield finding
             rest = remains(case, *suspicion) if suspicion else None
             if rest is None or not (outcome := self.bench.run_remains(rest)).failed:
@@ -84,9 +86,14 @@ class Investigation:
             return not fault
         return not self.bench.run_remains(rest).failed
 
-    def _explain(self, case: Case, outcome: Outcome) -> tuple[Finding, Suspicion | None]:
-        """Shrinks in simulation where the failure shows there, if the backend then agrees."""
+    def _explain(self, case: Case, outcome: Outcome) -> tuple[Finding, Suspicion | None] | None:
+        """Shrinks in simulation where the failure shows there, if the backend then agrees.
+
+        Gives nothing if only the simulator has seen the failure, and the backend disagrees.
+        """
         bench, started = self.bench, time.monotonic()
+        if bench.too_large(case):
+            return self._shrunk(case, outcome, bench.simulate, started)
         if outcome.detail.startswith("killed by SIG"):
             # A candidate that survives may have damaged memory, and the next would get the blame.
             found = self._shrunk(case, outcome, bench.run_afresh, started)

@@ -198,11 +198,11 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         avoid=triggers.off_coprime_axes,
     ),
     KnownFault(
-        "sub-axis-across-coprime-axes",
-        "A reshard aborts on an invalid sub-axis where three axes meet and two are coprime",
+        "reshard-makes-invalid-sub-axis",
+        "A reshard aborts on some meshes of 12 or more devices whose size has an odd factor",
         ">0.11.0",
-        r"crash: Check failed: (ValidateSubAxis.*size must be > 1|VerifyNamedSharding.*must divide)",
-        triggers.on_coprime_axes,
+        r"crash: Check failed: (ValidateSubAxis|sub_axis_info_->size > 1|VerifyNamed.*must divide)",
+        lambda site: site.step.results == (-1,) and site.mesh.size.bit_count() > 1,
         distinctive=True,
         avoid=triggers.off_coprime_axes,
     ),
@@ -450,7 +450,8 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "grouped-convolution-summed-twice",
         "A grouped convolution is split through its groups, and summed once for each device",
         "<0.12.2",
-        rf"{_WRONG_VALUE}|error: INVALID_ARGUMENT: .*(feature_group_count|batch group count|infer shape)",
+        rf"{_WRONG_VALUE}|error: INVALID_ARGUMENT: "
+        r".*(feature_group_count|batch group count|infer shape)",
         _is(ops.Convolution, lambda site: site.op.feature_groups * site.op.batch_groups > 1),
     ),
     KnownFault(
