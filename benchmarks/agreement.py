@@ -39,7 +39,9 @@ def main(count=5000):
         session.writer.finish(complete=True)
     rows = [[*pair, cases] for pair, cases in pairs.most_common()]
     print(tabulate(rows, ["simulated", "run", "cause of the difference", "cases"]))
-    print(f"{left_out} of {count} cases are of kinds that are never screened")
+    beyond = sum(cases for pair, cases in pairs.items() if pair[0] == "cannot be simulated")
+    print(f"{left_out} of {count} cases are plain transfers, which compile nothing")
+    print(f"the simulator evaluates {1 - (left_out + beyond) / count:.1%} of all cases")
 
 
 if __name__ == "__main__":

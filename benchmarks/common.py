@@ -29,8 +29,8 @@ def scratch():
     return Path(tempfile.mkdtemp(prefix="shardcheck-benchmark-"))
 
 
-def new_session(backend, command, *, strict=False):
-    summary = backend.summary(command, None, strict=strict)
+def new_session(backend, command):
+    summary = backend.summary(command, None, strict=False)
     return Session(backend, store.RunWriter(scratch(), summary))
 
 

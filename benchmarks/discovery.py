@@ -1,21 +1,24 @@
-"""How soon generation alone finds seven published faults, with `run --strict` and with `hunt`.
+"""How soon generation alone finds published faults, with `run` and with `hunt`.
 
-python benchmarks/discovery.py [SEEDS [SECONDS [WORKERS]]], on JAX 0.10.2, which has all seven.
+python benchmarks/discovery.py [SEEDS [SECONDS [WORKERS]]]. JAX 0.10.2 has all seven.
 """
 
 import math
 import statistics
 import sys
 import time
+from importlib.metadata import version
 
 from tabulate import tabulate
 
 from common import Backend, BackendOptions, fresh_seed, new_session, scratch
 from shardcheck.hunting import Hunt
+from shardcheck.triage import catalogue
+from shardcheck.triage.known_faults import KNOWN_FAULTS
 from shardcheck_generators import stream, topics
 from shardcheck_oracles.case import SUITES
 
-FAULTS = {
+PUBLISHED = {
     "strided-slice-wrong-start": ["mismatch"],
     "interior-pad-misplaced": ["mismatch"],
     "dynamic-slice-not-clamped": ["mismatch"],
@@ -24,13 +27,18 @@ FAULTS = {
     "unreduced-scatter-sliced-early": ["mismatch"],
     "partly-manual-narrow-all-reduce": ["crash"],
 }
+FAULTS = {
+    fault.id: PUBLISHED[fault.id]
+    for fault in KNOWN_FAULTS
+    if fault.id in PUBLISHED and catalogue.affects(fault, version("jax"))
+}
 
 
 def search(command, seed, seconds, workers):
     """The seconds until each fault's finding was stored."""
     started, found = time.monotonic(), dict.fromkeys(FAULTS, math.inf)
     with Backend(BackendOptions("cpu")) as backend:
-        session = new_session(backend, command, strict=command == "run")
+        session = new_session(backend, command)
 
         def until_all_are_found(jobs):
             for job in jobs:
@@ -67,14 +75,11 @@ def main(seeds=5, seconds=600, workers=None):
     for fault in FAULTS:
         run, hunt = ([found[fault] for found in listed] for listed in results.values())
         medians = statistics.median(run), statistics.median(hunt)
-        rows.append([fault, sum(map(math.isfinite, run)), *medians, medians[0] / medians[1]])
-    print(
-        tabulate(
-            rows, ["fault", "seeds found by run", "run, s", "hunt, s", "ratio"], floatfmt=".1f"
-        )
-    )
+        rows.append([fault, *medians, min(medians[0], seconds) / medians[1]])
+    print(tabulate(rows, ["fault", "run, s", "hunt, s", "ratio"], floatfmt=".1f"))
     run, hunt = (statistics.median(max(f.values()) for f in listed) for listed in results.values())
-    print(f"all seven: run {run:.0f} s, hunt {hunt:.0f} s, ratio {run / hunt:.1f}")
+    print(f"all of them: run {run:.0f} s, hunt {hunt:.0f} s, ratio {min(run, seconds) / hunt:.1f}")
+    print(f"A search that took over {seconds} s counts as that long in a ratio.")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from common import Backend, BackendOptions, scratch
 from shardcheck import store
+from shardcheck.qualification import bundle, mustpass
 
 
 def timed(act, repeats=1):
@@ -28,8 +29,12 @@ def command(*args):
     return [sys.executable, "-m", "shardcheck", *map(str, args)]
 
 
-def shardcheck(*args):
-    return lambda: subprocess.run(command(*args), capture_output=True, check=True)
+def shardcheck(*args, status=0):
+    def run():
+        ran = subprocess.run(command(*args), capture_output=True, check=False)
+        assert ran.returncode == status, ran.stderr
+
+    return run
 
 
 def first_verdict(folder):
@@ -45,7 +50,12 @@ def enlarged(folder, count):
     writer = store.RunWriter(scratch(), store.read_summary(folder))
     for number, result in zip(range(count), itertools.cycle(passed)):
         writer.add_result(replace(result, id=f"{number:x}"))
-    return writer.finish(complete=True).folder
+    report = writer.finish(complete=True)
+    manifest = bundle.Manifest(
+        list_version=mustpass.LATEST, list_sha256="", tier=8, profile=None, claims=None
+    )
+    bundle.seal(report, manifest)
+    return report.folder
 
 
 def main(count=100_000):
@@ -63,7 +73,9 @@ def main(count=100_000):
         large = enlarged(small, cases)
         report = timed(shardcheck("report", large, "--format", "html"))
         diff = timed(shardcheck("diff", large, large))
-        print(f"{cases} cases: report {report:.1f}, diff {diff:.1f}")
+        # No list is this long, so `verify` checks every result and then rejects the bundle.
+        verify = timed(shardcheck("verify", large, status=1))
+        print(f"{cases} cases: report {report:.1f}, diff {diff:.1f}, verify {verify:.1f}")
 
 
 if __name__ == "__main__":

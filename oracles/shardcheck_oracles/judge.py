@@ -132,7 +132,9 @@ def _judge_side(case: Case, wanted: Sequence[Value], seen: Observation) -> Outco
         return Outcome("mismatch", broken)
     filled = [value for value in wanted if value.array.size]
     if filled and all(np.isinf(value.spread).all() for value in filled):
-        return Outcome("inconclusive", "the spec leaves every element of the result open")
+        return Outcome(
+            "inconclusive", "no element is judged: the spec or its error bound allows any value"
+        )
     return Outcome("pass")
 
 

@@ -55,7 +55,8 @@ def _generated(checker: Checker, tier: int) -> Iterator[Case]:
 
 def chosen_cases(checker: Checker) -> list[Case]:
     cases = [case for tier in TIERS for case in _generated(checker, tier)]
-    cases += [catalogue.reproducer(fault) for fault in KNOWN_FAULTS]
+    reproducers = map(catalogue.reproducer, KNOWN_FAULTS)
+    cases += [case for case in reproducers if case.devices_needed <= max(TIERS)]
     cases += [case for tier in TIERS for case in sweeps.cases(tier)]
     return list({case.id: case for case in cases}.values())
 
