@@ -123,10 +123,12 @@ def test_each_reproducer_fails_in_just_the_versions_that_the_catalogue_gives(fau
     if by_chance and catalogue.affects(fault, backend.environment.jax):
         backend.first.restart()
         pytest.skip("what a stray read or write does is down to chance")
+    fitting = [each.id for each, _ in catalogue.matches(case, outcome, backend.environment)]
     if catalogue.affects(fault, backend.environment.jax) and outcome.verdict != "unsupported":
-        assert fault in [each for each, _ in catalogue.matches(case, outcome, backend.environment)]
+        assert fault.id in fitting
     else:
-        assert not outcome.failed
+        # Once this FFT is partitioned, it gets as far as another fault.
+        assert not outcome.failed or (fault.id, fitting) == ("fft-shards-too-small", ["fft-layout"])
 
 
 def test_edits_never_raise_and_mostly_give_valid_cases():

@@ -64,7 +64,7 @@ _INTEGER = re.compile(r"-?\d+")
 _VALUE = re.compile(r".*?(?=, (?!device_ids)[a-z_-]+=|$)")
 _SHAPE = re.compile(r"([a-z]\w*)\[([^\]]*)\]")
 _INSTRUCTION = re.compile(
-    r"\s*(ROOT )?%?(\S+) = (\(.*?\)|\S+) ([a-z][\w-]*)\((.*?)\)((?:, [a-z_-]+=.*)?)$"
+    r"\s*(ROOT )?%?(\S+) = (\(.*?\)|\S+) ([a-z][\w-]*)\((.*?)\)((?:, [\w-]+=.*)?)$"
 )
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.infer import Types, case_types
-from shardcheck_oracles.mesh import Mesh
+from shardcheck_oracles.mesh import Axis, Mesh
 from shardcheck_oracles.program import Program, Step
 from shardcheck_oracles.tensor import TensorType
 
@@ -35,8 +35,9 @@ class Site(NamedTuple):
         return len(self.mesh.named("manual")) < len(self.mesh.axes)
 
     @property
-    def differentiated(self) -> bool:
-        return any(isinstance(op, ops.Derivative) for op in self.within)
+    def free_axes(self) -> list[Axis]:
+        """Those of several devices that are left to the partitioner."""
+        return [axis for axis in self.mesh.axes if axis.size > 1 and axis.kind != "manual"]
 
     @property
     def transposed(self) -> bool:

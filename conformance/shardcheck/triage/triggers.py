@@ -117,8 +117,7 @@ def near_uneven_split(site: Site) -> bool:
 
 
 def may_split_both_in_space(site: Site) -> bool:
-    free = [axis for axis in site.mesh.axes if axis.size > 1 and axis.kind != "manual"]
-    return len(free) > 1 and any(dim.size > 1 for dim in _windows(site))
+    return len(site.free_axes) > 1 and any(dim.size > 1 for dim in _windows(site))
 
 
 def start_out_of_range(site: Site) -> bool:
@@ -134,6 +133,17 @@ def start_out_of_range(site: Site) -> bool:
         not 0 <= start + size * (start < 0 and site.op.wrap) <= size - part
         for start, size, part in zip(starts, shape, window, strict=True)
     )
+
+
+def gathers(site: Site) -> bool:
+    """Written as one, or as the gradient of a scatter."""
+    kind = ops.Windowed if site.transposed else ops.Gather
+    return site.partitioned and isinstance(site.op, kind)
+
+
+def takes_partial_window(site: Site) -> bool:
+    pairs = zip(site.op.window, site.operands[0].shape, strict=True)
+    return len(site.free_axes) > 1 and any(1 < part < size for part, size in pairs)
 
 
 def splits_index_vectors(site: Site) -> bool:
