@@ -1,5 +1,6 @@
 from typing import get_args
 
+import numpy as np
 import pytest
 from msgspec.structs import replace
 
@@ -8,7 +9,7 @@ from shardcheck.hlo.reader import ModuleReader
 from shardcheck.hlo.text import leaves_before, replica_groups
 from shardcheck.options import BackendOptions
 from shardcheck.packing import Packer
-from shardcheck.simulation import can_screen, is_beyond_simulator
+from shardcheck.simulation import can_screen, is_beyond_simulator, simulate
 from shardcheck.triage import catalogue
 from shardcheck.triage.known_faults import KNOWN_FAULTS
 from shardcheck_generators.steering import Candidate
@@ -37,6 +38,28 @@ def test_a_complex_constant_is_read_whole():
     line = "  ROOT c = c64[2]{0} constant({(3, 7), (5, -4)}), control-predecessors={a}"
     (step,) = ModuleReader(f"ENTRY main {{\n{line}\n}}").program().steps
     assert step.op.reference().tolist() == [3 + 7j, 5 - 4j]
+
+
+SORT = """
+less {
+  a = f32[] parameter(0)
+  b = f32[] parameter(1)
+  bits = s32[] bitcast(a)
+  others = s32[] bitcast(b)
+  ROOT lt = pred[] compare(bits, others), direction=LT
+}
+ENTRY main {
+  x = f32[3]{0} parameter(0)
+  ROOT sorted = f32[3]{0} sort(x), dimensions={0}, to_apply=less
+}
+"""
+
+
+def test_a_comparator_may_bitcast_and_a_broken_module_is_only_beyond_the_simulator():
+    ran = simulate(SORT, 2, [[np.array([3, 1, 2], "f")]])
+    assert [each.tolist() for each in ran.buffers(*ran.program.returns)] == [[1, 2, 3]] * 2
+    with pytest.raises(NotImplementedError, match="the simulator lacks"):
+        simulate(SORT.replace("dimensions={0}", "dimensions={4}"), 2, [[np.zeros(3, "f")]])
 
 
 def test_a_failure_that_the_backend_lacks_on_a_smaller_mesh_is_no_finding(tmp_path, needs_hook):

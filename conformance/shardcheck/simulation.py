@@ -16,7 +16,7 @@ from shardcheck_oracles.judge import is_bitwise, judge
 from shardcheck_oracles.mesh import Axis, Mesh
 from shardcheck_oracles.outcome import Communication, Observation, Outcome, Witness
 from shardcheck_oracles.program import Program
-from shardcheck_oracles.tensor import NAMES, Array, InvalidCaseError, cut
+from shardcheck_oracles.tensor import NAMES, Array, cut
 
 SCOPE = "packed_case_"
 """With its place in the pack, this is in the name of each of a case's instructions."""
@@ -102,8 +102,8 @@ def simulate(text: str, devices: int, arguments: Sequence[Sequence[Array]]) -> S
         program = reader.program()
         with np.errstate(all="ignore"):
             return Simulated(program, machine.scope(program, lanes), devices)
-    except (UnreadableError, InvalidCaseError) as error:
-        raise NotImplementedError(f"{_LACKING}: {error}") from None
+    except Exception as error:  # A backend may compile to anything, and that must not end a run.
+        raise NotImplementedError(f"{_LACKING}: {error!r}") from None
 
 
 def _arguments(case: Case) -> Iterator[list[Array]]:

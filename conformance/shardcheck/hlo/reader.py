@@ -167,6 +167,8 @@ class Body:
     def _bitcast(self, i: Instruction, source: Instruction, x: int) -> int:
         """Keeps the bytes in memory, and so depends on both layouts."""
         (type_,), order = i.types, i.major_to_minor
+        if not (type_.rank or source.types[0].rank):  # A comparator's scalars come in batches.
+            return self.add(ops.BitcastConvert(type_.dtype), x)
         x = self.add(ops.Transpose(source.major_to_minor), x)
         if source.types[0].dtype != type_.dtype:
             x = self.add(ops.BitcastConvert(type_.dtype), x)
