@@ -20,13 +20,18 @@ def main(count=5000):
     with Backend(BackendOptions("cpu")) as backend:
         session, screener = new_session(backend, "run"), backend.own_screener(backend.first)
         print(f"{backend.environment}, seed {seed}, results in {session.writer.folder}", flush=True)
+        investigation = session.investigation(backend.first)
         draws = stream.plain_cases(topics.in_suites(SUITES), backend.target, seed)
         for case in (draw(0) for draw in itertools.islice(draws, count)):
-            result, findings = session.check(backend.first, case)
+            # A law whose sides collapse is run again in another form, which is the one to screen.
+            result, ran = session.run(backend.first, case)
+            findings = []
+            if result.outcome.failed:
+                findings = session.triage(investigation, ran, result.outcome, result.id)
             if not can_screen(case):
                 left_out += 1
                 continue
-            simulated = screener.alone(case)
+            simulated = screener.alone(ran)
             verdict = simulated.verdict
             if is_beyond_simulator(simulated):
                 verdict = "cannot be simulated"
