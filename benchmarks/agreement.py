@@ -38,7 +38,7 @@ def main(count=5000):
             cause = ""
             if verdict != result.verdict and findings:
                 cause = findings[0].known or "new"
-            elif verdict != result.verdict and simulated.failed:
+            elif verdict != result.verdict and result.verdict != "unsupported":
                 cause = f"case {case.id}"
             pairs[verdict, result.verdict, cause] += 1
         session.writer.finish(complete=True)

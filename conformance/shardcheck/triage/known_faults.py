@@ -47,6 +47,9 @@ _WRONG_SHAPE = (
     r"|error: INTERNAL: Shape mismatch during ToLiteral"
     r"|error: \w+: during context \[hlo verifier\]: (?!.*(Inconsistent conditional|precisions))"
 )
+_RESHAPED_OPERAND = (
+    r"error: INVALID_ARGUMENT: (?!during)|crash: Check failed: operand->shape\(\)\.is_unbounded"
+)
 
 KNOWN_FAULTS: tuple[KnownFault, ...] = (
     KnownFault(
@@ -88,8 +91,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "rotation-reshapes-shared-value",
         "Concatenating a piece of a split value changes the shape that its other users see",
         "",
-        rf"{_WRONG_SHAPE}|error: INVALID_ARGUMENT: (?!during)"
-        r"|crash: Check failed: operand->shape\(\)\.is_unbounded_dynamic",
+        rf"{_WRONG_SHAPE}|{_RESHAPED_OPERAND}",
         triggers.concatenated_shared_cut,
         steps=8,
         report="jax-ml/jax#39301",
@@ -98,7 +100,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "slice-reshapes-shared-value",
         "Slicing a split value changes the shape that its other users see",
         "",
-        rf"{_WRONG_SHAPE}|{_WRONG_VALUE}|error: INVALID_ARGUMENT: (?!during)",
+        rf"{_WRONG_SHAPE}|{_WRONG_VALUE}|{_RESHAPED_OPERAND}",
         triggers.shared_cut,
         steps=3,
     ),
@@ -266,7 +268,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "vmap's spmd_axis_name makes an invalid shard_map, where that leaves the axis automatic",
         "",
         r"error: .*('sdy\.manual_computation' op (operand|result) shape|op inferred type"
-        r"|'sdy\.sharding_constraint' op requires the same type)",
+        r"|'sdy\.sharding_constraint' op requires the same type|size of operand dimension)",
         _is(ops.ShardMap, lambda site: site.batched),
         distinctive=True,
     ),
@@ -657,6 +659,21 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "<0.12.0",
         _WRONG_VALUE,
         _is(ops.Gather, triggers.takes_partial_window),
+    ),
+    KnownFault(
+        "partly-manual-gather-groups",
+        "The partitioner aborts on a batched gather in a shard_map that leaves two axes to it",
+        "",
+        r"crash: Check failed: partition_group_list\.num_replica_groups",
+        _is(ops.Windowed, lambda site: site.partly_manual),
+        distinctive=True,
+    ),
+    KnownFault(
+        "complex-padding-has-no-buffer",
+        "CPU aborts where a complex collective's operand is nothing but padding",
+        ">0.9.2,<0.12.2",
+        r"crash: Check failed: buffer != nullptr",
+        _is(ops.Pad, lambda site: site.results[0].traits.kind == "complex"),
     ),
     KnownFault(
         "gspmd-constraint-in-manual-region",

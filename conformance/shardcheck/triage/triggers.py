@@ -150,9 +150,12 @@ def splits_index_vectors(site: Site) -> bool:
     return isinstance(site.op, ops.Windowed) and len(site.op.indexed_dims) > 1 and site.partitioned
 
 
+def _sub_axes(case: Case) -> bool:
+    return any(isinstance(a, SubAxis) for sharding in case.shardings() for a in sharding.splitting)
+
+
 def uses_sub_axes(site: Site) -> bool:
-    axes = (axis for sharding in site.case.shardings() for axis in sharding.splitting)
-    return site.case.execution == "shardy_ops" and any(isinstance(axis, SubAxis) for axis in axes)
+    return site.case.execution == "shardy_ops" and _sub_axes(site.case)
 
 
 def _made_unreduced(site: Site) -> list[Sharding]:
@@ -216,7 +219,10 @@ def _coprime_axes(mesh: Mesh) -> list[str]:
 
 
 def on_coprime_axes(site: Site) -> bool:
-    return bool(_coprime_axes(site.mesh)) and site.step.results == (-1,)
+    """Sub-axes of one axis can be coprime too."""
+    if site.step.results != (-1,):
+        return False
+    return bool(_coprime_axes(site.mesh)) or (_sub_axes(site.case) and site.mesh.size % 6 == 0)
 
 
 def off_coprime_axes(case: Case) -> Case:
