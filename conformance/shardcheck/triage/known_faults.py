@@ -267,9 +267,8 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "vmap-axis-not-manual",
         "vmap's spmd_axis_name makes an invalid shard_map, where that leaves the axis automatic",
         "",
-        r"error: .*('sdy\.manual_computation' op (operand|result) shape|op inferred type"
-        r"|'sdy\.sharding_constraint' op requires the same type|size of operand dimension)",
-        _is(ops.ShardMap, lambda site: site.batched),
+        r"error: .*(jaxpr with verifier errors|op inferred type|manual_computation' op)",
+        _is(ops.ShardMap, triggers.leaves_batch_axis_automatic),
         distinctive=True,
     ),
     KnownFault(
@@ -452,7 +451,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "grouped-convolution-summed-twice",
         "A grouped convolution is split through its groups, and summed once for each device",
         "<0.12.2",
-        rf"{_WRONG_VALUE}|error: INVALID_ARGUMENT: "
+        rf"{_WRONG_VALUE}|{_WRONG_SHAPE}|error: INVALID_ARGUMENT: "
         r".*(feature_group_count|batch group count|infer shape)",
         _is(ops.Convolution, lambda site: site.op.feature_groups * site.op.batch_groups > 1),
     ),
@@ -483,7 +482,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "A gather of a single window becomes a dynamic_slice whose start is not clamped",
         "<0.12.0",
         _WRONG_VALUE,
-        _is(ops.Gather, lambda site: site.operands[1].size == len(site.op.indexed_dims)),
+        _is(ops.Gather, triggers.has_one_window),
         report="openxla/xla#49122",
     ),
     KnownFault(
@@ -674,6 +673,21 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         ">0.9.2,<0.12.2",
         r"crash: Check failed: buffer != nullptr",
         _is(ops.Pad, lambda site: site.results[0].traits.kind == "complex"),
+    ),
+    KnownFault(
+        "unit-axis-between-sub-axes",
+        "Shardy drops an axis of size 1 from between two sub-axes, and does not merge them",
+        "",
+        r"(crash|error): .*can be merged",
+        lambda site: site.case.execution.startswith("shardy") and 1 in site.mesh.shape,
+        distinctive=True,
+    ),
+    KnownFault(
+        "scatter-of-one-window-not-clamped",
+        "A scatter of a single window reads its operand's shard at a start that is not clamped",
+        "<0.12.0",
+        _WRONG_VALUE,
+        _is(ops.Scatter, triggers.has_one_window),
     ),
     KnownFault(
         "gspmd-constraint-in-manual-region",

@@ -146,6 +146,15 @@ def takes_partial_window(site: Site) -> bool:
     return len(site.free_axes) > 1 and any(1 < part < size for part, size in pairs)
 
 
+def has_one_window(site: Site) -> bool:
+    return site.operands[1].size == len(site.op.indexed_dims)
+
+
+def leaves_batch_axis_automatic(site: Site) -> bool:
+    batch_axes = {axis for op in site.within if isinstance(op, ops.Vmap) for axis in op.spmd_axes}
+    return bool(batch_axes - set(site.op.axes))
+
+
 def splits_index_vectors(site: Site) -> bool:
     return isinstance(site.op, ops.Windowed) and len(site.op.indexed_dims) > 1 and site.partitioned
 
