@@ -43,6 +43,14 @@ def test_a_transfer_must_keep_the_sign_of_zero_but_compiled_code_need_not():
     assert (verdict("device_put"), verdict("jit")) == ("mismatch", "pass")
 
 
+def test_a_transfer_may_change_the_payload_of_a_nan_but_must_keep_it_a_nan():
+    step = Step((1,), ops.Reshard("device_put"), (0,), (spec(""),))
+    case = case_of(mesh(x=1), [given([np.nan], spec(""), "f32")], [step], spec(""))
+    case, other = replace(case, execution="stepwise"), np.uint32([0x7FC00001]).view("f")
+    assert judge(case, seen(other, dtype=np.float32)).verdict == "pass"
+    assert judge(case, seen([np.inf], dtype=np.float32)).verdict == "mismatch"
+
+
 def test_a_later_run_that_differs_is_a_mismatch():
     (right,), (wrong,) = seen(*[[16, 20]] * 4), seen(*[[16, 0]] * 4)
     assert "first run" in judge(psum_case(), [Observation(right.runs + wrong.runs)]).detail

@@ -27,7 +27,11 @@ def differs(found: Array, wanted: Array, slack: Array | None) -> Array:
 
 
 def is_bitwise(case: Case) -> bool:
-    """Plain transfers must keep every bit. Compiled code may move data by adding zeros."""
+    """Plain transfers must keep every bit but a NaN's payload.
+
+    Compiled code may move data by adding zeros, and JAX compiles some transfers, whose collectives
+    may widen a narrow float.
+    """
     return case.execution == "stepwise" and all(
         isinstance(step.op, ops.Reshard) and step.op.via == "device_put"
         for step in case.program.steps
@@ -55,7 +59,8 @@ def _wrong_places(found: Sequence[Array], wanted: Value, bitwise: bool) -> Array
         return np.zeros(0, bool)
     if bitwise:
         raw = f"V{wanted.array.itemsize}"
-        return np.asarray(found[0].view(raw) != wanted.array.view(raw))
+        both_nan = (found[0] != found[0]) & (wanted.array != wanted.array)
+        return np.asarray((found[0].view(raw) != wanted.array.view(raw)) & ~both_nan)
     return differs(widen(found[0]), widen(wanted.array), wanted.slack)
 
 

@@ -43,6 +43,7 @@ for _ in range({repeats}):
             print(f"output {{output}} on devices {{devices}} is", found, "not", right, sep="\\n")
             sys.exit(1)
 """
+_OTHER_BITS = " or parts[0][value == value].tobytes() != value[value == value].tobytes()"
 _RULE = r"""
 # Shardy's propagation breaks one of its rules here: {detail!r}
 if {symptom!r} in re.sub(r"(, )?\?|(?<=}})p\d+", "", shardy_passes(module, {passes!r})):
@@ -81,7 +82,7 @@ def _side_source(case: Case) -> str:
         for output, value in enumerate(expected_outputs(case))
         for devices, part in judge.claims(case, output, value)
     )
-    bitwise = " or parts[0].tobytes() != value.tobytes()" * judge.is_bitwise(case)
+    bitwise = _OTHER_BITS * judge.is_bitwise(case)
     return (
         f"{case_source(case, case_types(case))}\n\ninputs = [\n{inputs}]\n"
         "# An output, the devices whose buffers add up to a value, that value, and its tolerance.\n"

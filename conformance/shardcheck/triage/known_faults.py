@@ -84,7 +84,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "interior-pad-wrong-shape",
         "Interior padding of a split dimension gets shards of the wrong size",
         ">0.9.2",
-        rf"{_INCOMPATIBLE_SHARD}|{_WRONG_SHAPE}|error: INVALID_ARGUMENT: All reduced tensors must",
+        rf"{_INCOMPATIBLE_SHARD}|{_WRONG_SHAPE}|error: INVALID_ARGUMENT: (All reduced|Cannot infer)",
         triggers.interior_pad,
     ),
     KnownFault(
@@ -646,11 +646,11 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         distinctive=True,
     ),
     KnownFault(
-        "dot-over-three-axes",
-        "A dot is wrong where its result is split by three axes, and one also splits its sum",
+        "dot-split-many-ways",
+        "A dot is wrong for some splits of its result among 8 or more devices, along several axes",
         "<0.12.2",
         _WRONG_VALUE,
-        _is(ops.DotGeneral, lambda site: len(site.free_axes) > 2),
+        _is(ops.DotGeneral, triggers.splits_many_ways),
     ),
     KnownFault(
         "gather-window-split",
@@ -688,6 +688,13 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "<0.12.0",
         _WRONG_VALUE,
         _is(ops.Scatter, triggers.has_one_window),
+    ),
+    KnownFault(
+        "sparse-gather-loses-rows",
+        "A gather gives zeros where its operand and result have fewer elements than devices",
+        "<0.12.2",
+        _WRONG_VALUE,
+        _is(ops.Gather, lambda site: len(site.free_axes) > 1 and triggers.near_uneven_split(site)),
     ),
     KnownFault(
         "gspmd-constraint-in-manual-region",

@@ -1,6 +1,7 @@
 """The kinds of step that set known faults off, and how to keep a case clear of some."""
 
 import itertools
+import math
 
 from msgspec.structs import replace
 
@@ -144,6 +145,10 @@ def gathers(site: Site) -> bool:
 def takes_partial_window(site: Site) -> bool:
     pairs = zip(site.op.window, site.operands[0].shape, strict=True)
     return len(site.free_axes) > 1 and any(1 < part < size for part, size in pairs)
+
+
+def splits_many_ways(site: Site) -> bool:
+    return len(site.free_axes) > 1 and math.prod(axis.size for axis in site.free_axes) >= 8
 
 
 def has_one_window(site: Site) -> bool:
