@@ -84,7 +84,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "interior-pad-wrong-shape",
         "Interior padding of a split dimension gets shards of the wrong size",
         ">0.9.2",
-        rf"{_INCOMPATIBLE_SHARD}|{_WRONG_SHAPE}|error: INVALID_ARGUMENT: (All reduced|Cannot infer)",
+        rf"{_INCOMPATIBLE_SHARD}|{_WRONG_SHAPE}|error: INVALID_\w+: (All reduced|Cannot infer)",
         triggers.interior_pad,
     ),
     KnownFault(
