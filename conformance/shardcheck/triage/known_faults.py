@@ -272,13 +272,6 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         distinctive=True,
     ),
     KnownFault(
-        "vmap-of-grouped-collective",
-        "vmap of a collective with axis_index_groups raises an IndexError",
-        "",
-        r"error: IndexError",
-        _is(ops.Collective, lambda site: site.batched),
-    ),
-    KnownFault(
         "vmap-of-untiled-psum-scatter",
         "vmap of an untiled psum_scatter loses track of a batch dimension after the scattered one",
         "",
