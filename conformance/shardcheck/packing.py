@@ -1,5 +1,6 @@
 """Sorts a hunt's cases into packs, by what it has learnt of the cases that spoil one."""
 
+import math
 import random
 from collections import Counter
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ _REPEAT_RATE = 0.015
 _COSTLY_WEIGHT = 2
 """An error is soon told from a new one. A wrong value or an abort takes more runs."""
 _TOLERATED_RISK = 4
+_MOST_LANES = 1024
+"""Cases times devices. The simulator holds every value of a pack, for each device."""
 _ABORT_WEIGHT = 3
 """An abort names no case, and each step of the search for it costs a new worker."""
 
@@ -98,7 +101,8 @@ class Packer:
                     rated.append((self._risk(case, hazards), candidate._replace(case=case)))
         packs: list[list[Candidate]] = []
         for risk, candidate in sorted(rated, key=lambda pair: pair[0]):
-            if not packs or (len(packs[-1]) + 1) ** 2 * risk > _TOLERATED_RISK:
+            size = len(packs[-1]) + 1 if packs else math.inf
+            if size**2 * risk > _TOLERATED_RISK or size * candidate.case.mesh.size > _MOST_LANES:
                 packs.append([])
             packs[-1].append(candidate)
         return packs

@@ -26,8 +26,10 @@ class Screener:
         if not can_pack(cases[0]):
             request = ("screen.imitate", *cases, self.environment)
         try:
+            # What JAX caches of a case grows with its mesh.
+            weight = len(cases) * (1 + cases[0].mesh.size // 64)
             found: list[Outcome] | Failure = self.worker.call(
-                *request, timeout=timeout, weight=len(cases)
+                *request, timeout=timeout, weight=weight
             )
         except WorkerLostError as lost:
             found = Failure(lost.verdict, str(lost))

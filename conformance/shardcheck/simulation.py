@@ -23,7 +23,7 @@ SCOPE = "packed_case_"
 _LACKING = "the simulator lacks"
 
 _MOST_HELD = 1 << 22
-"""Elements of one value, if every device holds all of it."""
+"""Elements of all of a case's values, if every device holds them whole."""
 _MOST_EVALUATED = 1 << 13
 """The oracle runs a `shard_map` on each device, for each element of a gradient."""
 
@@ -74,7 +74,7 @@ def can_pack(case: Case) -> bool:
 def is_affordable(case: Case) -> bool:
     """On hundreds of devices, a few cases would take longer than all the others together."""
     types = case_types(case)
-    held = max(type_.size for type_ in types.values()) * case.mesh.size
+    held = sum(type_.size for type_ in types.values()) * case.mesh.size
     evaluated = sum(
         types[step.results[0]].size * case.mesh.extent(inner.op.axes)
         for step in case.program.walk()
