@@ -62,6 +62,13 @@ def test_a_comparator_may_bitcast_and_a_broken_module_is_only_beyond_the_simulat
         simulate(SORT.replace("dimensions={0}", "dimensions={4}"), 2, [[np.zeros(3, "f")]])
 
 
+def test_a_module_with_too_many_buffers_is_beyond_the_simulator():
+    steps = "".join(f"  v{n + 1} = f32[] negate(v{n})\n" for n in range(300))
+    text = f"ENTRY main {{\n  v0 = f32[] parameter(0)\n{steps}  ROOT r = f32[] negate(v300)\n}}"
+    with pytest.raises(NotImplementedError, match="so many devices"):
+        simulate(text, 4096, [[np.zeros((), "f")]])
+
+
 def test_a_failure_that_the_backend_lacks_on_a_smaller_mesh_is_no_finding(tmp_path, needs_hook):
     """The screener has a planted fault, as a wrong simulator would."""
     case = mapped(

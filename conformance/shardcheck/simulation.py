@@ -24,6 +24,8 @@ _LACKING = "the simulator lacks"
 
 _MOST_HELD = 1 << 22
 """Elements of all of a case's values, if every device holds them whole."""
+_MOST_BUFFERS = 1 << 20
+"""CPU writes an all-to-all with several instructions for each member of its group."""
 _MOST_EVALUATED = 1 << 13
 """The oracle runs a `shard_map` on each device, for each element of a gradient."""
 
@@ -100,6 +102,8 @@ def simulate(text: str, devices: int, arguments: Sequence[Sequence[Array]]) -> S
         pairs = zip(arguments, declared, strict=True)
         lanes = [[Value(x.reshape(type_.shape)) for x in each] for each, type_ in pairs]
         program = reader.program()
+        if len(program.steps) * devices > _MOST_BUFFERS:
+            raise UnreadableError("room for so many instructions on so many devices")
         with np.errstate(all="ignore"):
             return Simulated(program, machine.scope(program, lanes), devices)
     except Exception as error:  # A backend may compile to anything, and that must not end a run.
