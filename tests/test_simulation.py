@@ -92,12 +92,15 @@ def test_the_simulator_agrees_with_the_backend(backend, needs_hook):
     simulated = [pair for pair in outcomes if not is_beyond_simulator(pair[1])]
     assert len(simulated) >= 0.95 * len(cases)
     assert {case.execution for case, _ in simulated} == set(get_args(Execution))
+    passed_both = 0
     for case, outcome in simulated:
         real = backend.first.judged(case)
         explained = real.verdict == "unsupported" or any(
             catalogue.matches(case, real, backend.environment)
         )
         assert outcome.verdict == real.verdict or explained, (case.id, outcome, real)
+        passed_both += outcome.verdict == real.verdict == "pass"
+    assert passed_both >= 0.85 * len(cases)
 
 
 def test_cases_near_a_much_repeated_fault_are_thinned_and_packed_apart():
