@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from shardcheck.triage.investigation import remains
 from shardcheck.triage.known_faults import KNOWN_FAULTS, KnownFault
-from shardcheck.triage.sites import sites
+from shardcheck.triage.sites import Site, sites
 from shardcheck_generators.steering import Candidate
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.run import Finding
@@ -41,14 +41,14 @@ def _hazards(case: Case, faults: Sequence[KnownFault]) -> list[object]:
     return [(fault.id, compound) for fault in faults]
 
 
-def _defused(case: Case, certain: Sequence[KnownFault]) -> Case | None:
+def _defused(case: Case, certain: Sequence[KnownFault]) -> tuple[Case, list[Site]] | None:
     """Takes out the steps that are sure to set off one of these faults."""
-    places = sites(case) if certain else []
+    places = sites(case)
     for fault in certain:
         if culprits := {v for site in places if fault.site(site) for v in site.step.results}:
             rest = remains(case, fault, culprits)
             return _defused(rest, certain) if rest else None
-    return case
+    return case, places
 
 
 class Packer:
@@ -94,8 +94,8 @@ class Packer:
         certain = [fault for fault in confirmed if fault.certain]
         rated = []
         for candidate in {each.case: each for each in batch}.values():
-            if case := _defused(candidate.case, certain):
-                places = sites(case)
+            if defused := _defused(candidate.case, certain):
+                case, places = defused
                 hazards = _hazards(case, [f for f in self._faults if any(map(f.site, places))])
                 if not self._is_stale(hazards):
                     rated.append((self._risk(case, hazards), candidate._replace(case=case)))

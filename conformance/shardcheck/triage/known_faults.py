@@ -204,7 +204,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "A reshard aborts on some meshes of 12 or more devices whose size has an odd factor",
         ">0.11.0",
         r"crash: Check failed: (ValidateSubAxis|sub_axis_info_->size > 1|VerifyNamed.*must divide)",
-        lambda site: site.step.results == (-1,) and site.mesh.size.bit_count() > 1,
+        lambda site: site.leaving and site.mesh.size.bit_count() > 1,
         distinctive=True,
         avoid=triggers.off_coprime_axes,
     ),

@@ -10,6 +10,8 @@ from shardcheck_oracles.mesh import Axis, Mesh
 from shardcheck_oracles.program import Program, Step
 from shardcheck_oracles.tensor import TensorType
 
+_LEAVING = (-1,)
+
 
 class Site(NamedTuple):
     case: Case
@@ -23,6 +25,11 @@ class Site(NamedTuple):
     @property
     def op(self) -> Any:
         return self.step.op
+
+    @property
+    def leaving(self) -> bool:
+        """Whether it is the move of the results to the outputs' shardings."""
+        return self.step.results == _LEAVING
 
     @property
     def partly_manual(self) -> bool:
@@ -69,5 +76,5 @@ def sites(case: Case) -> list[Site]:
     """The steps, and the move of the results to the outputs' shardings."""
     types = case_types(case)
     results = tuple(types[value] for value in case.program.returns)
-    leaving = Site(case, Step((-1,), ops.Reshard()), results, results, case.mesh, ())
+    leaving = Site(case, Step(_LEAVING, ops.Reshard()), results, results, case.mesh, ())
     return [*_sites(case, types, case.program, case.mesh, ()), leaving]

@@ -173,7 +173,7 @@ def uses_sub_axes(site: Site) -> bool:
 
 
 def _made_unreduced(site: Site) -> list[Sharding]:
-    made = site.case.outputs if site.step.results == (-1,) else site.step.shardings
+    made = site.case.outputs if site.leaving else site.step.shardings
     return [each for each in made if each and each.unreduced and isinstance(site.op, ops.Reshard)]
 
 
@@ -234,7 +234,7 @@ def _coprime_axes(mesh: Mesh) -> list[str]:
 
 def on_coprime_axes(site: Site) -> bool:
     """Sub-axes of one axis can be coprime too."""
-    if site.step.results != (-1,):
+    if not site.leaving:
         return False
     return bool(_coprime_axes(site.mesh)) or (_sub_axes(site.case) and site.mesh.size % 6 == 0)
 
