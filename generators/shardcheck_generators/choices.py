@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 
 T = TypeVar("T")
 
+_BLOCK, _UNBIASED = 1 << 1024, 1 << 20
+
 
 @cache
 def _integers_below(count: int) -> st.SearchStrategy[int]:
@@ -26,6 +28,21 @@ class Choices:
     @classmethod
     def drawn(cls, draw: st.DrawFn) -> "Choices":
         return cls(lambda count: draw(_integers_below(count)))
+
+    @classmethod
+    def drawn_in_blocks(cls, draw: st.DrawFn) -> "Choices":
+        """Takes the choices as digits of long numbers, which is faster, and shrinks badly."""
+        digits, span = 0, 1
+
+        def below(count: int) -> int:
+            nonlocal digits, span
+            if span < count * _UNBIASED:
+                digits, span = draw(_integers_below(_BLOCK)), _BLOCK
+            digits, choice = divmod(digits, count)
+            span //= count
+            return choice
+
+        return cls(below)
 
     def below(self, count: int) -> int:
         return self._below(count) if count > 1 else 0
@@ -60,9 +77,11 @@ class Choices:
         return order[: self.integer(min(at_least, len(order)), len(order))]
 
 
-def strategy(build: Callable[[Choices], T]) -> st.SearchStrategy[T]:
+def strategy(
+    build: Callable[[Choices], T], source: Callable[[st.DrawFn], Choices] = Choices.drawn
+) -> st.SearchStrategy[T]:
     @st.composite
     def built(draw: st.DrawFn) -> T:
-        return build(Choices.drawn(draw))
+        return build(source(draw))
 
     return built()

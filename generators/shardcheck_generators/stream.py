@@ -10,17 +10,19 @@ from hypothesis import given, settings
 from hypothesis.strategies import SearchStrategy
 
 from shardcheck_generators import topics
-from shardcheck_generators.choices import strategy
+from shardcheck_generators.choices import Choices, strategy
+from shardcheck_generators.forecast import Forecast, Uncovered, forecast
 from shardcheck_generators.target import Target
 from shardcheck_generators.topics import Topic
-from shardcheck_oracles import coverage
 from shardcheck_oracles.case import Case
 
 _ENTROPY_BYTES = 1 << 14
 _STEERED_CASES = 2000
-_CANDIDATES = {"programs": 8, "transforms": 8, "collectives": 4}
-_FEW_CANDIDATES = 2
+_CANDIDATES = {"programs": 20, "transforms": 16, "collectives": 8}
+_FEW_CANDIDATES = 4
 """For the suites that soon have little left to add."""
+_RUNNERS_UP = 12
+"""How many of a topic's candidates stand again at its next turn."""
 _MOST_TRIES = 20
 _EVERY = slice(0, None, 1)
 
@@ -63,24 +65,15 @@ def schedule(chosen: list[Topic]) -> Iterator[Topic]:
 
 def plain_cases(chosen: list[Topic], target: Target, seed: int) -> Iterator[Callable[[int], Case]]:
     """For each position in the stream, a function that draws its first, second or later try."""
-    drawers = cache(lambda topic: drawer(strategy(lambda choose: topic.build(choose, target))))
+
+    @cache
+    def drawers(topic: Topic) -> Callable[[str], Case]:
+        return drawer(strategy(lambda choose: topic.build(choose, target), Choices.drawn_in_blocks))
+
     for position, topic in enumerate(schedule(chosen)):
         yield partial(
             lambda t, p, attempt: drawers(t)(f"{seed} {t.name} {p} {attempt}"), topic, position
         )
-
-
-def _promised(case: Case) -> set[coverage.Feature]:
-    """The features that can be foreseen. Of collectives, that is those which the case names."""
-    used = coverage.uses(case)
-    written = {use.op for use in used if use.op in coverage.COLLECTIVES}
-    meetings = {(use.op, use.split, op) for use in used for op in (*written, "")}
-    return coverage.features(used, ()) | meetings
-
-
-def novelty(case: Case, new: set[coverage.Feature]) -> float:
-    """New features for each unit of compile time, which follows the number of steps."""
-    return len(new) / (12 + sum(1 for _ in case.program.walk()))
 
 
 def cases(
@@ -92,19 +85,22 @@ def cases(
 ) -> Iterator[Case]:
     """`part` picks cases by position. A case that is not `allowed` is drawn again, a few times.
 
-    Device time is scarce, so early in a stream each case is the one of several that adds most.
+    Device time is scarce, so early in a stream each case is the one of many that promises most.
     """
-    seen: set[coverage.Feature] = set()
-    for position, draw in enumerate(itertools.islice(plain_cases(chosen, target, seed), part.stop)):
+    uncovered = Uncovered()
+    runners_up: dict[Topic, list[Forecast]] = {}
+    draws = zip(schedule(chosen), plain_cases(chosen, target, seed), strict=True)
+    for position, (topic, draw) in enumerate(itertools.islice(draws, part.stop)):
         wanted, steered = position % part.step == part.start, position < _STEERED_CASES
         if not (wanted or steered):
             continue
         tries = filter(allowed, map(draw, range(_MOST_TRIES)))
         case = next(tries, None) or draw(0)
         if steered:
-            rivals = itertools.islice(tries, _CANDIDATES.get(case.suite, _FEW_CANDIDATES) - 1)
-            offers = ((each, _promised(each) - seen) for each in (case, *rivals))
-            case, new = max(offers, key=lambda offer: novelty(*offer))
-            seen |= new
+            rivals = itertools.islice(tries, _CANDIDATES.get(topic.suite, _FEW_CANDIDATES) - 1)
+            offers = [*map(forecast, (case, *rivals)), *runners_up.get(topic, ())]
+            best, *rest = sorted(offers, key=uncovered.worth, reverse=True)
+            uncovered.cover(best)
+            case, runners_up[topic] = best.case, rest[:_RUNNERS_UP]
         if wanted:
             yield case

@@ -19,7 +19,7 @@ from shardcheck.options import BackendOptions
 from shardcheck.qualification.mustpass import TIERS
 from shardcheck.triage import catalogue
 from shardcheck.triage.known_faults import KNOWN_FAULTS
-from shardcheck_generators import stream, sweeps, topics
+from shardcheck_generators import forecast, stream, sweeps, topics
 from shardcheck_generators.choices import Choices
 from shardcheck_generators.target import Target
 from shardcheck_oracles import coverage
@@ -43,7 +43,7 @@ def _generated(checker: Checker, tier: int) -> Iterator[Case]:
         candidates = [topic.build(choose, Target(tier)) for _ in range(_CANDIDATES)]
         # A case that fits a lower tier is not much use in this one.
         candidates.sort(
-            key=lambda c: (2 * c.mesh.size <= tier, -stream.novelty(c, _features(c) - seen))
+            key=lambda c: (2 * c.mesh.size <= tier, -len(_features(c) - seen) / forecast.cost(c))
         )
         for case in candidates[:3]:
             verdict = checker.check(case)[1].verdict
