@@ -2,6 +2,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from shardcheck_oracles import ops, propagation
+from shardcheck_oracles.bounds import Value
+from shardcheck_oracles.evaluate import apply
 from shardcheck_oracles.judge import COLLAPSED, judge
 from shardcheck_oracles.laws import HEADLINE
 from shardcheck_oracles.outcome import Observation, Witness, gist
@@ -104,3 +106,10 @@ def test_a_symptom_leaves_out_the_particulars_of_a_case():
         "Expected s8[4], not s8[]"
     )
     assert gist("Check failed: a > 1 (0 vs. 1)") == "Check failed: a > 1"
+
+
+def test_top_k_leaves_the_order_of_zeros_open_beside_a_row_with_slack():
+    rows = np.array([[0.0, -0.0, -1], [3, 1, 2]], np.float32)
+    for slack in (None, np.array([[0.0] * 3, [0.1] * 3])):
+        _, indices = apply(ops.TopK(2), [Value(rows, slack)])
+        assert indices.spread.tolist() == [[np.inf, np.inf], [0, 0]]

@@ -66,7 +66,7 @@ class TopK(Op, frozen=True):
 
     def slack(self, operands: Sequence[Value], result: Any) -> tuple[Slack, Slack]:
         (operand,) = operands
-        rows = _unordered_rows(operand, -1)
+        rows, worst = _unordered_rows(operand, -1), np.zeros(())
         if operand.slack is not None:
             # Errors that are smaller than every gap among the best leave the order as it is.
             worst = operand.slack.max(-1, keepdims=True)
@@ -75,12 +75,11 @@ class TopK(Op, frozen=True):
                 operand.array * 1.0
             ).all(-1, keepdims=True)
             rows = np.where(clear, 0, rows)
-            return rows + worst, rows
         if not traits_of(operand.array).rounds:
-            return rows, rows
+            return rows + worst, rows
         # Backends disagree on whether -0.0 ties with 0.0.
         several_zeros = (widen(operand.array) == 0).sum(-1, keepdims=True) > 1
-        return rows, rows + undefined_where(several_zeros & (widen(result[0]) == 0))
+        return rows + worst, rows + undefined_where(several_zeros & (widen(result[0]) == 0))
 
 
 class ApproxTopK(Op, frozen=True):
