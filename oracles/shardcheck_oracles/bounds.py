@@ -74,6 +74,8 @@ def settled(array: Array, slack: Slack) -> Value:
     if traits.rounds:
         size = magnitude(array)
         slack = np.where((slack > 0) & (size < traits.tiny + slack), slack + traits.tiny, slack)
+        if traits.kind == "complex":  # No distance from an infinity or a NaN says anything.
+            slack = np.where((slack > 0) & ~np.isfinite(array), np.inf, slack)
         return Value(array, np.where(size + slack > traits.highest, np.inf, slack))
     return Value(array, undefined_where(slack > 0))
 

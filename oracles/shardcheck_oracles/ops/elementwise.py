@@ -151,21 +151,28 @@ class Unary(Elementwise, frozen=True):
             signed = self.kind in ("negate", "abs")
             overflow = _out_of_range(function(x.astype(float)), kind) if signed else None
             return total(operand.slack, overflow)
-        own = None
+        moved = self._moved(operand)
         if self.kind in APPROXIMATED or (kind.kind == "complex" and self.kind in ("abs", "sign")):
             scale = magnitude(result) + (self.kind not in _ACCURATE_NEAR_ZERO)
+            scale = scale if moved is None else scale + moved
             if self.kind.startswith(("exp", "sine", "cosine")):
                 scale = scale * (1 + magnitude(x) / 16)
             own = _approximation(result, scale) + _overflowed(function(x), result)
-            if self.kind == "rsqrt":  # The sign of a zero is not tracked.
-                own = own + undefined_where(x == 0)
+            # The sign of a zero is not tracked.
+            return total(moved, own, undefined_where(x == 0) if self.kind == "rsqrt" else None)
+        return moved
+
+    def _moved(self, operand: Value) -> Slack:
+        """How far the operand's slack can move the ideal result."""
         if operand.slack is None or self.kind in _NEVER_STEEPER_THAN_ONE:
-            return total(own, operand.slack)
-        if kind.kind == "complex" or self.kind == "is_finite":
+            return operand.slack
+        if traits_of(operand.array).kind == "complex" or self.kind == "is_finite":
             return undefined_where(operand.slack > 0)
         # The rest are monotonic, so the ends of the interval are the worst.
-        low, high = function(x - operand.slack), function(x + operand.slack)
-        return total(own, np.where(operand.slack > 0, abs(high - low), 0))
+        x, function = widen(operand.array), _UNARY[self.kind]
+        moved = abs(function(x + operand.slack) - function(x - operand.slack))
+        # What may be anything may be NaN, which no bounded function tames.
+        return np.where(operand.slack > 0, moved, 0) + undefined_where(np.isinf(operand.slack))
 
 
 class Binary(Elementwise, frozen=True):
@@ -205,14 +212,17 @@ class Binary(Elementwise, frozen=True):
             ideal = x / y
             margin = np.maximum(abs(y) - rhs.spread, 0)
             moved = (lhs.spread + magnitude(ideal) * rhs.spread) / margin
-            own = 8 * kind.ulp * magnitude(ideal) + _overflowed(ideal, result)
+            own = 8 * kind.ulp * (magnitude(ideal) + moved) + _overflowed(ideal, result)
             return total(moved, own, undefined_where((rhs.spread > 0) & ~np.isfinite(ideal)))
         if self.kind == "power" and kind.kind == "float":
             ideal = x**y
             ends = [(x + i * lhs.spread) ** (y + j * rhs.spread) for i in (-1, 1) for j in (-1, 1)]
             moved = np.where(lhs.spread + rhs.spread > 0, np.max(abs(ends - ideal), 0), 0)
-            own = _approximation(result, magnitude(ideal) * (1 + abs(y)))
-            return total(moved, own, _overflowed(ideal, result))
+            own = _approximation(result, (magnitude(ideal) + moved) * (1 + abs(y)))
+            # The ends miss a pole at zero, and the NaN of a negative base to a fractional power.
+            pole = (lhs.spread > 0) & (abs(x) <= lhs.spread) & (y < 0)
+            rooted = (rhs.spread > 0) & (x <= lhs.spread)
+            return total(moved, own, _overflowed(ideal, result), undefined_where(pole | rooted))
         spoiled = None if carried is None else undefined_where(carried > 0)
         if self.kind in ("divide", "remainder") and kind.integral:
             overflow = (x == kind.lowest) & (y.astype(float) == -1)
@@ -311,7 +321,8 @@ class Convert(Elementwise, frozen=True):
         kept = (x == y) & (x.dtype.kind in "fc" or size <= target.capacity) | np.isnan(x * 1.0)
         if operand.slack is not None and target.ulp > traits_of(operand.array).ulp:
             kept = kept & (operand.slack == 0)
-        own = np.where(kept & ((size == 0) | (size >= target.tiny)), 0, target.ulp * size)
+        reach = size + operand.spread
+        own = np.where(kept & ((size == 0) | (size >= target.tiny)), 0, target.ulp * reach)
         return total(operand.slack, own, undefined_where(~kept & ~np.isfinite(y)))
 
 

@@ -235,7 +235,7 @@ class TriangularSolve(Op, frozen=True):
         if a.slack is not None or not _finite(operands):
             return np.array(np.inf)
         matrix = self._matrix(a.array)
-        inverse, size = abs(np.linalg.inv(matrix)), magnitude(b.array)
+        inverse, size = abs(np.linalg.inv(matrix)), magnitude(b.array) + b.spread
         # This bound also holds where a backend inverts diagonal blocks and multiplies by them.
         error = bounds.relative(4 * matrix.shape[-1], traits_of(result))
         growth = error * (inverse @ abs(matrix) @ inverse)
@@ -253,7 +253,8 @@ class Cholesky(Op, frozen=True):
 
     def reference(self, operand: Array) -> Array:
         wide = widen(operand)
-        definite = np.array_equal(wide, _adjoint(wide)) and (np.linalg.eigvalsh(wide) > 0).all()
+        hermitian = np.isfinite(wide).all() and np.array_equal(wide, _adjoint(wide))
+        definite = hermitian and (np.linalg.eigvalsh(wide) > 0).all()
         require(definite, "the matrix is not positive definite")
         return narrow(np.linalg.cholesky(wide), operand.dtype)
 
