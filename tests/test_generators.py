@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, given, settings
 
 from shardcheck import formats, strategies
 from shardcheck_generators import stream, topics
+from shardcheck_generators.forecast import forecast
 from shardcheck_generators.target import Target
 from shardcheck_oracles import coverage
 from shardcheck_oracles.case import SUITES
@@ -42,13 +43,38 @@ def test_each_law_holds_in_the_oracle_by_each_route():
     assert len(LAWS) >= 16
 
 
-def test_the_stream_reaches_every_op_split_dtype_and_mode():
-    cases = itertools.islice(stream.cases(list(topics.TOPICS), Target(), 0), 2500)
+def test_a_default_run_reaches_every_op_split_dtype_and_mode():
+    cases = itertools.islice(stream.cases(list(topics.TOPICS), Target(), 0), 1000)
     uses = {use for case in cases for use in coverage.uses(case)}
     assert {use.op for use in uses} >= set(coverage.all_op_names())
     assert {use.split for use in uses} == set(coverage.SPLITS)
     assert {use.dtype for use in uses} == set(DTYPES)
     assert {use.mode for use in uses} == set(coverage.MODES)
+
+
+def test_steering_covers_more_than_twice_as_many_plain_cases_do():
+    def covered(cases):
+        return {each for case in cases for each in coverage.features(coverage.uses(case), ())}
+
+    steered = stream.cases(topics.in_suites(["programs"]), Target(), 0, slice(0, 150, 1))
+    assert len(covered(steered)) > len(covered(generated(300, ["programs"])))
+
+
+def test_a_forecast_names_most_of_what_a_case_turns_out_to_cover(backend):
+    foreseen = []
+    for case in generated(25, ["programs", "collectives"]):
+        met = coverage.features(coverage.uses(case), backend.first.judged(case).witnesses)
+        compiled = met - coverage.features(coverage.uses(case), ())
+        foreseen += [forecast(case).chances.get(feature, 0) > 0 for feature in compiled]
+    assert sum(foreseen) > 0.75 * len(foreseen) > 50
+
+
+def test_steering_keeps_to_the_allowed_cases():
+    def allowed(case):
+        return case.mesh.size < 8
+
+    chosen = topics.in_suites(["programs"])
+    assert all(map(allowed, stream.cases(chosen, Target(), 0, slice(0, 40, 1), allowed)))
 
 
 def test_shards_divide_the_same_stream_among_them():

@@ -93,7 +93,7 @@ class Explorer:
         # Only on such meshes can model blocks have `reduced` weights, so they get more turns there.
         typed = len(mesh.named("explicit")) == len(mesh.axes) > 1
         pairs = zip(self._topics, self._shares, strict=True)
-        shares = [share * (5 if typed and "blocks" in t.name else 1) for t, share in pairs]
+        shares = [share * (10 if typed and "blocks" in t.name else 1) for t, share in pairs]
         count = _BATCH if mesh.size <= _LARGE_MESH else _BATCH // 4
         batch = [
             self._build(parent.topic, target, wide, self._mutant(parent.choices))

@@ -95,12 +95,11 @@ def cases(
         if not (wanted or steered):
             continue
         tries = filter(allowed, map(draw, range(_MOST_TRIES)))
-        case = next(tries, None) or draw(0)
         if steered:
-            rivals = itertools.islice(tries, _CANDIDATES.get(topic.suite, _FEW_CANDIDATES) - 1)
-            offers = [*map(forecast, (case, *rivals)), *runners_up.get(topic, ())]
+            fresh = itertools.islice(tries, _CANDIDATES.get(topic.suite, _FEW_CANDIDATES))
+            offers = [*map(forecast, fresh), *runners_up.get(topic, ())] or [forecast(draw(0))]
             best, *rest = sorted(offers, key=uncovered.worth, reverse=True)
             uncovered.cover(best)
-            case, runners_up[topic] = best.case, rest[:_RUNNERS_UP]
+            runners_up[topic] = rest[:_RUNNERS_UP]
         if wanted:
-            yield case
+            yield best.case if steered else next(tries, None) or draw(0)

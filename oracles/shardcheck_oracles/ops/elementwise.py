@@ -172,7 +172,9 @@ class Unary(Elementwise, frozen=True):
         x, function = widen(operand.array), _UNARY[self.kind]
         moved = abs(function(x + operand.slack) - function(x - operand.slack))
         # What may be anything may be NaN, which no bounded function tames.
-        return np.where(operand.slack > 0, moved, 0) + undefined_where(np.isinf(operand.slack))
+        return total(
+            np.where(operand.slack > 0, moved, 0), undefined_where(operand.slack == np.inf)
+        )
 
 
 class Binary(Elementwise, frozen=True):
