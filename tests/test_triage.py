@@ -115,6 +115,13 @@ def test_a_backends_own_fault_is_not_excused_by_a_known_one_that_looks_like_it(t
     assert (finding.known, finding.blame) == (None, "backend")
 
 
+# Once these faults are fixed, their reproducers get as far as another.
+SUCCESSORS = {
+    "fft-shards-too-small": "fft-layout",
+    "interior-pad-runs-on": "interior-pad-misplaced",
+}
+
+
 @pytest.mark.parametrize("fault", KNOWN_FAULTS, ids=lambda fault: fault.id)
 def test_each_reproducer_fails_in_just_the_versions_that_the_catalogue_gives(fault, backend):
     case = catalogue.reproducer(fault)
@@ -127,8 +134,7 @@ def test_each_reproducer_fails_in_just_the_versions_that_the_catalogue_gives(fau
     if catalogue.affects(fault, backend.environment.jax) and outcome.verdict != "unsupported":
         assert fault.id in fitting
     else:
-        # Once this FFT is partitioned, it gets as far as another fault.
-        assert not outcome.failed or (fault.id, fitting) == ("fft-shards-too-small", ["fft-layout"])
+        assert not outcome.failed or fitting == [SUCCESSORS.get(fault.id)]
 
 
 def test_edits_never_raise_and_mostly_give_valid_cases():

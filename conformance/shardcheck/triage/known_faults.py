@@ -420,9 +420,9 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
     KnownFault(
         "batched-scatter-index-type",
         "The partitioner aborts on a scatter with batching dimensions whose indices are not s32",
-        ">0.7.1,<0.12.2",
+        "<0.12.2",
         r"crash: Check failed: ShapeUtil::IsScalarWithElementType",
-        _is(ops.Windowed, lambda site: site.operands[1].dtype != "s32"),
+        _is(ops.Windowed, triggers.may_index_by_other_than_s32),
         distinctive=True,
     ),
     KnownFault(
@@ -688,6 +688,36 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "<0.12.2",
         _WRONG_VALUE,
         _is(ops.Gather, lambda site: len(site.free_axes) > 1 and triggers.near_uneven_split(site)),
+    ),
+    KnownFault(
+        "partition-id-in-small-loop",
+        "CPU cannot link a small loop whose body needs the device's index",
+        "<0.8.2",
+        r"crash: LLVM ERROR: .*__xla_cpu_runtime_PartitionId",
+        _is(ops.While | ops.Scan),
+        distinctive=True,
+    ),
+    KnownFault(
+        "interior-pad-runs-on",
+        "Interior padding of a split dimension repeats the last element in the high padding",
+        "<0.10",
+        _WRONG_VALUE,
+        _is(ops.Pad, triggers.pads_between_and_after),
+    ),
+    KnownFault(
+        "dynamic-slices-merged-unclamped",
+        "Two dynamic slices in a row are merged by adding their starts, before either is clamped",
+        "<0.12.0",
+        _WRONG_VALUE,
+        _is(ops.DynamicSlice, triggers.one_of_nested_slices),
+        unsharded_too=True,
+    ),
+    KnownFault(
+        "untiled-all-to-all-negative-axis",
+        "An untiled all_to_all with a negative axis leaves its dimensions in the wrong order",
+        "<0.11.0",
+        rf"{_WRONG_VALUE}|mismatch: wrong type",
+        _is(ops.AllToAll, lambda site: triggers.negative_dimension(site) and not site.op.tiled),
     ),
     KnownFault(
         "gspmd-constraint-in-manual-region",

@@ -5,6 +5,7 @@ import math
 
 from msgspec.structs import replace
 
+from shardcheck.lowering.source import needs_x64
 from shardcheck.triage.sites import Site
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case
@@ -37,6 +38,10 @@ def interior_pad(site: Site) -> bool:
     """Written as one, or as the gradient of a stride."""
     pooled = isinstance(site.op, ops.ReduceWindow) and any(dim.stride > 1 for dim in site.op.window)
     return site.partitioned and (_spaced(site) or (site.transposed and (_strided(site) or pooled)))
+
+
+def pads_between_and_after(site: Site) -> bool:
+    return site.partitioned and any(high > 0 and interior for _, high, interior in site.op.config)
 
 
 def negative_pad(site: Site) -> bool:
@@ -89,6 +94,12 @@ def narrow_indices(site: Site) -> bool:
     return bool(indices and indices.traits.bits < 32)
 
 
+def may_index_by_other_than_s32(site: Site) -> bool:
+    """Where 64-bit types are on, JAX 0.7.1 widens the indices that it clips."""
+    widened = site.op.mode == "clip" and needs_x64(case_types(site.case))
+    return site.operands[1].dtype != "s32" or widened
+
+
 def sparse_window(site: Site) -> bool:
     """Padding or a window that leaves a dimension with no more elements than there are devices."""
     if not site.partitioned or isinstance(site.op, ops.Slice):
@@ -133,6 +144,16 @@ def start_out_of_range(site: Site) -> bool:
     return any(
         not 0 <= start + size * (start < 0 and site.op.wrap) <= size - part
         for start, size, part in zip(starts, shape, window, strict=True)
+    )
+
+
+def one_of_nested_slices(site: Site) -> bool:
+    """Whether it must clamp, and a dynamic slice makes its operand or takes its result."""
+    step = site.step
+    return start_out_of_range(site) and any(
+        step.operands[0] in other.results or other.operands[0] in step.results
+        for other in site.case.program.walk()
+        if isinstance(other.op, ops.DynamicSlice)
     )
 
 
