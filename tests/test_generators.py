@@ -10,6 +10,7 @@ from shardcheck_generators.target import Target
 from shardcheck_oracles import coverage
 from shardcheck_oracles.case import SUITES
 from shardcheck_oracles.evaluate import expected_outputs
+from shardcheck_oracles.infer import case_types
 from shardcheck_oracles.laws import LAWS
 from shardcheck_oracles.tensor import DTYPES
 from support import generated
@@ -25,6 +26,12 @@ def test_cases_are_valid_and_survive_storage(case):
 def test_every_topic_fits_any_number_of_devices(devices):
     for case in generated(len(topics.TOPICS) + 50, target=Target(devices)):
         assert formats.validated(case, "test").devices_needed <= devices
+
+
+def test_no_case_for_hundreds_of_devices_is_huge():
+    for case in generated(150, ["identities"], target=Target(512, all_devices=True)):
+        assert case.mesh.size == 512
+        assert max(type_.nbytes for type_ in case_types(case).values()) <= 1 << 28
 
 
 def test_placement_and_identities_have_no_tolerance():

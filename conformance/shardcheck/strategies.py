@@ -79,4 +79,4 @@ def cases(*, suites: Sequence[str] = SUITES, max_devices: int = 8) -> st.SearchS
     _check(suites and set(suites) <= set(SUITES), f"suites={suites} are not among {SUITES}")
     target, chosen = _target(max_devices), topics.in_suites(suites)
     shares = topics.shares(chosen)
-    return strategy(lambda choose: choose.weighted(chosen, shares).build(choose, target))
+    return strategy(lambda choose: choose.weighted(chosen, shares).case(choose, target))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 
 from shardcheck_generators.choices import Choices
 from shardcheck_generators.target import Target
@@ -17,8 +18,9 @@ _DTYPE_WEIGHTS: dict[DType, int] = {"f32": 8, "s32": 5, "bf16": 4, "f16": 2}
 _LARGE_MESH = 16
 
 
-def divisors(number: int) -> list[int]:
-    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+@cache
+def divisors(number: int) -> Ints:
+    return tuple(divisor for divisor in range(1, number + 1) if number % divisor == 0)
 
 
 def factorization(choose: Choices, number: int, parts: int) -> Ints:

@@ -65,7 +65,7 @@ class Explorer:
             made.append(recorded[len(made)] if replayed else int(uniform() * count))
             return made[-1]
 
-        case = _SCREENED[topic].build(Choices(below), target)
+        case = _SCREENED[topic].case(Choices(below), target)
         return Candidate(case, Entry(topic, case.mesh, wide, tuple(made)))
 
     def _mutant(self, choices: Sequence[int]) -> list[int]:

@@ -68,7 +68,7 @@ def plain_cases(chosen: list[Topic], target: Target, seed: int) -> Iterator[Call
 
     @cache
     def drawers(topic: Topic) -> Callable[[str], Case]:
-        return drawer(strategy(lambda choose: topic.build(choose, target), Choices.drawn_in_blocks))
+        return drawer(strategy(lambda choose: topic.case(choose, target), Choices.drawn_in_blocks))
 
     for position, topic in enumerate(schedule(chosen)):
         yield partial(

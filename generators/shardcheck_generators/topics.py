@@ -17,9 +17,12 @@ from shardcheck_generators.suites import (
 )
 from shardcheck_generators.target import Target
 from shardcheck_oracles.case import Case, Suite
+from shardcheck_oracles.infer import program_types
 from shardcheck_oracles.laws import HEADLINE, LAWS
 
 Build = Callable[[Choices, Target], Case]
+
+_SMALL_MESH, _MOST_BYTES, _MOST_DRAWS = 16, 1 << 28, 20
 
 SUITE_WEIGHTS: dict[Suite, float] = {
     "placement": 6,
@@ -37,6 +40,22 @@ class Topic(NamedTuple):
     build: Build
     weight: float = 1
     """Its share within the suite."""
+
+    def case(self, choose: Choices, target: Target) -> Case:
+        """Some shapes grow with the cube of a mesh axis, so a huge case is drawn again.
+
+        In the end it takes a small mesh, even where the target wants every device.
+        """
+        for _ in range(_MOST_DRAWS):
+            case = self.build(choose, target)
+            if case.mesh.size <= _SMALL_MESH or _largest_bytes(case) <= _MOST_BYTES:
+                return case
+        return self.build(choose, Target(_SMALL_MESH, target.dtypes, target.partitioners))
+
+
+def _largest_bytes(case: Case) -> int:
+    types = (program_types(side, limited=False) for side in case.sides)
+    return max(type_.nbytes for each in types for type_ in each.values())
 
 
 _PROGRAMS = {

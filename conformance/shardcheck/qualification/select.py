@@ -40,7 +40,7 @@ def _features(case: Case) -> set[coverage.Feature]:
 def _generated(checker: Checker, tier: int) -> Iterator[Case]:
     choose, seen = Choices(random.Random(tier).randrange), set[coverage.Feature]()
     for topic in itertools.islice(stream.schedule(topics.in_suites(SUITES)), _CASES[tier]):
-        candidates = [topic.build(choose, Target(tier)) for _ in range(_CANDIDATES)]
+        candidates = [topic.case(choose, Target(tier)) for _ in range(_CANDIDATES)]
         # A case that fits a lower tier is not much use in this one.
         candidates.sort(
             key=lambda c: (2 * c.mesh.size <= tier, -len(_features(c) - seen) / forecast.cost(c))
