@@ -16,7 +16,6 @@ from shardcheck_generators.steering import Candidate
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Execution
 from shardcheck_oracles.outcome import Outcome
-from shardcheck_oracles.rewrite import pruned
 from shardcheck_oracles.run import Finding
 from support import generated, given, mapped, mesh, psum_case, session_in, shardcheck, spec, summary
 
@@ -86,8 +85,7 @@ def test_a_failure_that_the_backend_lacks_on_a_smaller_mesh_is_no_finding(tmp_pa
 
 def test_the_simulator_agrees_with_the_backend(backend, needs_hook):
     screener = backend.own_screener(backend.first)
-    # A screen lowers dead code too, which a run drops.
-    cases = [c if c.law else pruned(c) for c in filter(can_screen, generated(150, seed=1))]
+    cases = list(filter(can_screen, generated(150, seed=1)))
     outcomes = [(case, screener.alone(case)) for case in cases]
     simulated = [pair for pair in outcomes if not is_beyond_simulator(pair[1])]
     assert len(simulated) >= 0.95 * len(cases)
@@ -95,8 +93,11 @@ def test_the_simulator_agrees_with_the_backend(backend, needs_hook):
     passed_both = 0
     for case, outcome in simulated:
         real = backend.first.judged(case)
+        # A screen lowers dead code too, so it alone may meet a known error or abort.
+        in_screen_alone = real.verdict == "pass" and outcome.verdict in ("error", "crash")
+        failure = outcome if in_screen_alone else real
         explained = real.verdict == "unsupported" or any(
-            catalogue.matches(case, real, backend.environment)
+            catalogue.matches(case, failure, backend.environment)
         )
         assert outcome.verdict == real.verdict or explained, (case.id, outcome, real)
         passed_both += outcome.verdict == real.verdict == "pass"
