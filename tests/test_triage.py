@@ -149,5 +149,6 @@ def test_edits_never_raise_and_mostly_give_valid_cases():
     ):
         edits.append(lambda case, name=name: map(pruned, getattr(Cuts(case), name)()))
     cases = generated(40, ["programs", "transforms", "collectives"], seed=5)
+    cases += generated(40, ["placement"], seed=5)
     valid = [is_valid(each) for case in cases for edit in edits for each in edit(case)]
     assert sum(valid) > len(valid) / 2

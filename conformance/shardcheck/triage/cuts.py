@@ -23,6 +23,11 @@ def filler(type_: TensorType) -> Data:
     return Scattered(0, int(type_.dtype != "bool"), min(7, type_.traits.capacity))
 
 
+def _splits(sharding: Sharding) -> Sharding:
+    """How it splits the dimensions, without its partial sums."""
+    return Sharding(sharding.dims, mesh=sharding.mesh)
+
+
 def evened(sharding: Sharding | None, shape: Ints, mesh: Mesh) -> Sharding:
     """As much of a sharding as an input or output of this shape can have."""
     if sharding is None or len(sharding.dims) != len(shape):
@@ -63,7 +68,7 @@ class Cuts:
         for known, pairs in ((forward, links), (backward, [pair[::-1] for pair in links[::-1]])):
             for target, source in pairs:
                 if source in known:
-                    known.setdefault(target, Sharding(known[source].dims))
+                    known.setdefault(target, _splits(known[source]))
         return [backward | forward, forward | backward]
 
     def _returning(self, case: Case, values: Sequence[int], guess: dict[int, Sharding]) -> Case:
@@ -80,7 +85,7 @@ class Cuts:
                 continue
             for value in step.results:
                 type_, wanted = self.types[value], guess.get(value)
-                sharding = evened(wanted and Sharding(wanted.dims), type_.shape, case.mesh)
+                sharding = evened(wanted and _splits(wanted), type_.shape, case.mesh)
                 params.append(value)
                 if wanted and wanted != sharding:
                     params[-1] = next(self.fresh)
@@ -183,7 +188,7 @@ class Cuts:
     def _input_like(self, param: int, operand: int) -> Input:
         type_, guess = self.types[param], self.guesses[0].get(operand)
         content = np.resize(self.values[operand].array, type_.shape)
-        sharding = evened(guess and Sharding(guess.dims), type_.shape, self.case.mesh)
+        sharding = evened(guess and _splits(guess), type_.shape, self.case.mesh)
         return Input(type_, Stored.of(content), sharding)
 
     def region_cuts(self) -> Iterator[Case]:
@@ -219,7 +224,7 @@ class Cuts:
             yield replace(case, outputs=(output,))
 
     def _new_input(self, type_: TensorType, sharding: Sharding | None = None) -> dict[int, Input]:
-        even = evened(sharding and Sharding(sharding.dims), type_.shape, self.case.mesh)
+        even = evened(sharding and _splits(sharding), type_.shape, self.case.mesh)
         return {next(self.fresh): Input(type_, filler(type_), even)}
 
     def _region_ending(self, step: Step, value: int) -> Iterator[Case]:

@@ -1,5 +1,6 @@
 """Makes a failing case smaller while it keeps failing in the same way."""
 
+import contextlib
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -77,7 +78,10 @@ class Shrinker:
 
     def _first(self, candidates: Iterable[Case]) -> bool:
         in_time = itertools.takewhile(lambda _: time.monotonic() < self.deadline, candidates)
-        return any(map(self._adopts, in_time))
+        # An edit that trips over its own invalid candidate must not cost the finding.
+        with contextlib.suppress(InvalidCaseError):
+            return any(map(self._adopts, in_time))
+        return False
 
     def _smaller(self, candidates: Iterable[Case]) -> bool:
         effort = _effort(self.case)
