@@ -82,6 +82,14 @@ def test_the_headline_law_is_witnessed_by_each_route(backend):
         assert [witness.ops for witness in outcome.witnesses] == [["all_gather"], ["all_reduce"]]
 
 
+def test_a_reshard_for_which_shardy_writes_an_idle_permute_passes(backend):
+    source, target = given(np.arange(144).reshape(12, 12), spec("y", "x")), spec("", "yx")
+    case = case_of(mesh(x=2, y=3), [source], [Step((1,), ops.Reshard(), (0,), (target,))], target)
+    outcome = backend.first.judged(replace(case, execution="shardy_ops"))
+    lowers = "reshard" in backend.environment.shardy_ops
+    assert outcome.verdict == ("pass" if lowers else "unsupported"), outcome.detail
+
+
 def test_each_rule_of_propagation_can_fail():
     def broken(op, inputs, annotation, found, on=None):
         step = Step((len(inputs),), op, tuple(range(len(inputs))), (annotation,))

@@ -153,7 +153,12 @@ def shardy_passes(text: str, passes: str) -> str:
 
 
 def localizing_passes() -> str:
-    return "func.func(sdy-reshard-to-collectives),sdy-convert-global-to-local"
+    """The last pass needs idle permutes removed. Other patterns would fold a law's sides."""
+    pattern = "mlir::sdy::(anonymous namespace)::CollectivePermuteNoopPattern"
+    return (
+        f"func.func(sdy-reshard-to-collectives),canonicalize{{enable-patterns='{pattern}'}},"
+        "sdy-convert-global-to-local"
+    )
 
 
 def compile_module(mesh: Any, text: str, overrides: Iterable[tuple[str, str]] = ()) -> Any:
