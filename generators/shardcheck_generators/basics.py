@@ -15,7 +15,7 @@ TILE_EDGES = (7, 8, 9, 31, 32, 33, 127, 128, 129)
 NUMBERS: tuple[Kind, ...] = ("float", "signed", "unsigned", "complex")
 ANY_KIND: tuple[Kind, ...] = (*NUMBERS, "bool")
 _DTYPE_WEIGHTS: dict[DType, int] = {"f32": 8, "s32": 5, "bf16": 4, "f16": 2}
-_LARGE_MESH = 16
+SMALL_MESH = 16
 
 
 @cache
@@ -42,7 +42,7 @@ def mesh_shape(choose: Choices, target: Target, *, real_axes: int = 1) -> Ints:
     if target.mesh_shapes:
         rich = [shape for shape in target.mesh_shapes if sum(n > 1 for n in shape) >= real_axes]
         return choose.pick(rich or target.mesh_shapes)
-    least = 2 if target.devices <= _LARGE_MESH else target.devices // 2
+    least = 2 if target.devices <= SMALL_MESH else target.devices // 2
     least = target.devices if target.all_devices else least
     counts = [n for n in range(least, target.devices + 1) if len(prime_factors(n)) >= real_axes]
     counts = counts or [target.devices]
@@ -69,7 +69,7 @@ def mesh(choose: Choices, target: Target, kinds: Sequence[AxisKind], *, real_axe
 
 
 def device_order(choose: Choices, target: Target, count: int) -> Ints:
-    if target.devices <= _LARGE_MESH and choose.chance(0.3):
+    if target.devices <= SMALL_MESH and choose.chance(0.3):
         return choose.shuffled(range(target.devices))[:count]
     return tuple(range(count))
 

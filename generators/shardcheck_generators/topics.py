@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
+from shardcheck_generators.basics import SMALL_MESH
 from shardcheck_generators.choices import Choices
 from shardcheck_generators.steps import collectives as collective_steps
 from shardcheck_generators.steps import elementwise, indexing, linalg, reduction, regions, shape
@@ -22,7 +23,7 @@ from shardcheck_oracles.laws import HEADLINE, LAWS
 
 Build = Callable[[Choices, Target], Case]
 
-_SMALL_MESH, _MOST_BYTES, _MOST_DRAWS = 16, 1 << 28, 20
+_MOST_BYTES, _MOST_DRAWS = 1 << 28, 20
 
 SUITE_WEIGHTS: dict[Suite, float] = {
     "placement": 6,
@@ -48,9 +49,9 @@ class Topic(NamedTuple):
         """
         for _ in range(_MOST_DRAWS):
             case = self.build(choose, target)
-            if case.mesh.size <= _SMALL_MESH or _largest_bytes(case) <= _MOST_BYTES:
+            if case.mesh.size <= SMALL_MESH or _largest_bytes(case) <= _MOST_BYTES:
                 return case
-        return self.build(choose, Target(_SMALL_MESH, target.dtypes, target.partitioners))
+        return self.build(choose, Target(SMALL_MESH, target.dtypes, target.partitioners))
 
 
 def _largest_bytes(case: Case) -> int:
