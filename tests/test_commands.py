@@ -105,7 +105,7 @@ def test_two_processes_judge_each_others_buffers(tmp_path, needs_hook):
     assert ran.returncode == 0, ran.stdout + ran.stderr
     assert (found["environment"]["processes"], result_count(tmp_path / "stock")) == (2, 20)
     # The others meet JAX's known faults, or need what CPU lacks.
-    assert found["counts"]["pass"] > 10
+    assert found["counts"]["pass"] >= 13
     assert not found["counts"].get("inconclusive")
     case = saved(psum_case(8), tmp_path / "case.json")
     planted = ("--processes", 2, "--plant", "runtime-drops-a-bit@1")

@@ -1,5 +1,9 @@
+from importlib.metadata import version
+
 import numpy as np
+import pytest
 from msgspec.structs import replace
+from packaging.version import Version
 
 from shardcheck_oracles import ops, propagation
 from shardcheck_oracles.bounds import Value
@@ -82,12 +86,13 @@ def test_the_headline_law_is_witnessed_by_each_route(backend):
         assert [witness.ops for witness in outcome.witnesses] == [["all_gather"], ["all_reduce"]]
 
 
+# By version, since the probe would take a broken pipeline of ours for one that jaxlib lacks.
+@pytest.mark.skipif(Version(version("jax")) < Version("0.10.2"), reason="needs Shardy's lowering")
 def test_a_reshard_for_which_shardy_writes_an_idle_permute_passes(backend):
     source, target = given(np.arange(144).reshape(12, 12), spec("y", "x")), spec("", "yx")
     case = case_of(mesh(x=2, y=3), [source], [Step((1,), ops.Reshard(), (0,), (target,))], target)
     outcome = backend.first.judged(replace(case, execution="shardy_ops"))
-    lowers = "reshard" in backend.environment.shardy_ops
-    assert outcome.verdict == ("pass" if lowers else "unsupported"), outcome.detail
+    assert outcome.verdict == "pass", outcome.detail
 
 
 def test_each_rule_of_propagation_can_fail():
