@@ -1,20 +1,22 @@
-"""The workers of one run: on the backend under test, and on built-in CPU to compare with."""
+"""The workers of one run: on the backend under test, and on stock XLA to compare with."""
 
 import threading
+from functools import cached_property
 from types import TracebackType
 
-from shardcheck import devices
+from shardcheck import devices, platforms
 from shardcheck.checker import Checker, describe_backend
 from shardcheck.errors import UsageError
-from shardcheck.group import AnyWorker, new_worker
+from shardcheck.group import new_worker
 from shardcheck.options import BackendOptions, available_cores
 from shardcheck.profile import Profile, refusals_fail
-from shardcheck.screener import Screener
-from shardcheck.worker import Worker, WorkerClosedError
+from shardcheck.simulation import is_affordable
+from shardcheck.target_checker import TargetChecker
+from shardcheck.worker import Channel, Worker, WorkerClosedError
+from shardcheck_generators import tunings
 from shardcheck_generators.target import Target
 from shardcheck_oracles.case import Case
-from shardcheck_oracles.outcome import Outcome
-from shardcheck_oracles.run import Summary
+from shardcheck_oracles.run import Environment, Summary
 
 
 class Backend:
@@ -23,15 +25,15 @@ class Backend:
     def __init__(
         self,
         options: BackendOptions,
-        first: AnyWorker | None = None,
+        first: Channel | None = None,
         profile: Profile | None = None,
     ) -> None:
         self.options, self.profile = options, profile
-        self._workers: list[AnyWorker] = []
+        self._workers: list[Channel] = []
         self._closed = False
-        self._guard, self._cpu_guard = threading.Lock(), threading.Lock()
-        self._cpu: Checker | None = None
-        self._lock = devices.device_lock(options)
+        self._guard, self._stock_guard = threading.Lock(), threading.RLock()
+        self._stock: dict[str | None, Checker] = {}
+        self._lock = devices.DeviceLock(options)
         try:
             worker = self._adopt(first or new_worker(options))
             if devices.may_be_exclusive(options):
@@ -40,16 +42,14 @@ class Backend:
         except BaseException:
             self.close()
             raise
-        self.exclusive = (
-            options.exclusive
-            or (options.exclusive is None and self.environment.platform != "cpu")
-            or (options.coordinator is not None)
-        )
+        self.platform = platforms.of(self.environment)
+        exclusive = self.platform.exclusive if options.exclusive is None else options.exclusive
+        self.exclusive = exclusive or options.coordinator is not None
         if not self.exclusive:
             self._lock.release()
-        self.first = self._checker(worker)
+        self.first = self._own_checker(worker)
 
-    def _adopt(self, worker: AnyWorker) -> AnyWorker:
+    def _adopt(self, worker: Channel) -> Channel:
         with self._guard:
             self._workers.append(worker)
             if self._closed:
@@ -57,8 +57,13 @@ class Backend:
                 raise WorkerClosedError
         return worker
 
-    def _checker(self, worker: AnyWorker) -> Checker:
-        checker = Checker(worker, self.environment)
+    def _checker(self, worker: Channel, environment: Environment) -> Checker:
+        if environment.target:
+            return TargetChecker(worker, environment, self.builtin_cpu)
+        return Checker(worker, environment)
+
+    def _own_checker(self, worker: Channel) -> Checker:
+        checker = self._checker(worker, self.environment)
         if self.profile:
             checker.reconsider = refusals_fail
         return checker
@@ -72,13 +77,21 @@ class Backend:
             else max(1, min(available_cores() // self.options.processes, most or 1 << 16))
         )
         more = (self._adopt(new_worker(self.options)) for _ in range(count - 1))
-        return [self.first, *map(self._checker, more)]
+        return [self.first, *map(self._own_checker, more)]
 
-    @property
+    @cached_property
     def target(self) -> Target:
-        found = self.environment
-        others = tuple(each for each in found.partitioners if each != found.partitioner)
-        target = Target(found.devices, found.dtypes, others, all_devices=found.processes > 1)
+        found, given = self.environment, dict(self.options.compiler_options)
+        offered = [each for each in tunings.offered(self.platform.compiler) if each[0] not in given]
+        target = Target(
+            found.devices,
+            found.dtypes,
+            tuple(each for each in found.partitioners if each != found.partitioner),
+            all_devices=found.processes > 1,
+            compiler_options=self.first.accepted(offered) if offered else (),
+            compiles_only=bool(found.target),
+            few_device_orders=bool(self.platform.most_device_lists),
+        )
         return self.profile.claims.narrowed(target) if self.profile else target
 
     def summary(self, command: str, seed: int | None, *, strict: bool) -> Summary:
@@ -88,30 +101,51 @@ class Backend:
         )
 
     def allows(self, case: Case) -> bool:
-        return not self.unclaimed(case)
+        """A target's cases are all simulated, which for some on large meshes takes too long."""
+        too_costly = self.environment.target and not is_affordable(case)
+        return not (too_costly or self.unclaimed(case))
 
     def unclaimed(self, case: Case) -> str | None:
         return self.profile.claims.missing(case) if self.profile else None
 
-    def cpu_worker(self, devices: int) -> AnyWorker:
+    def _stock_checker(self, target: str | None, count: int) -> Checker:
+        """On built-in CPU or a target, with nothing of the vendor's."""
         own = self.options
         options = BackendOptions(
-            "cpu", devices=devices, partitioner=own.partitioner, timeout=own.timeout
+            None if target else "cpu",
+            devices=count,
+            partitioner=own.partitioner,
+            timeout=own.timeout,
+            target=target,
         )
-        return self._adopt(Worker(options))
+        worker = self._adopt(Worker(options))
+        return self._checker(worker, describe_backend(worker))
 
-    def on_builtin_cpu(self, case: Case) -> Outcome:
-        with self._cpu_guard:
-            if self._cpu is None:
-                worker = self.cpu_worker(self.environment.devices)
-                self._cpu = Checker(worker, describe_backend(worker))
-        return self._cpu.judged(case)
+    def _shared_stock(self, target: str | None, count: int) -> Checker:
+        with self._stock_guard:
+            if target not in self._stock:
+                self._stock[target] = self._stock_checker(target, count)
+            return self._stock[target]
 
-    def own_screener(self, checker: Checker) -> Screener | None:
-        """XLA's CPU compiler can be stopped early in the very worker that runs it."""
+    def builtin_cpu(self) -> Checker:
+        return self._shared_stock(None, self.environment.devices)
+
+    def nearest_target(self) -> Checker | None:
+        """For real NVIDIA GPUs, their compiler without them."""
+        name = self.environment.nearest_target
+        return self._shared_stock(name, self.environment.devices) if name else None
+
+    def own_screener(self, checker: Checker) -> Checker | None:
+        """CPU's compiler and a target's can be stopped early in the very worker that runs them."""
         found = self.environment
-        on_cpu = found.platform == "cpu" and not self.options.plugin and found.processes == 1
-        return Screener(checker, found) if on_cpu and found.can_screen else None
+        stock_cpu = self.platform is platforms.CPU and not self.options.plugin
+        can = (stock_cpu or found.target) and found.processes == 1 and found.can_screen
+        return checker if can else None
+
+    def screener(self, checker: Checker, count: int) -> Checker:
+        """Where the backend's compiler cannot screen, the stock one that is most like it does."""
+        nearest = self.environment.nearest_target
+        return self.own_screener(checker) or self._stock_checker(nearest, count)
 
     def close(self) -> None:
         with self._guard:

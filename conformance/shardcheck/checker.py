@@ -4,22 +4,26 @@ import contextlib
 import hashlib
 import json
 import threading
+import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from shardcheck.errors import HarnessError, UsageError
-from shardcheck.group import AnyWorker
-from shardcheck.worker import STARTUP_SECONDS, WorkerLostError
+from shardcheck import platforms
+from shardcheck.errors import BusyError, HarnessError, UsageError
+from shardcheck.options import BackendOptions
+from shardcheck.simulation import can_pack, loss_of_worker
+from shardcheck.worker import BUSY, STARTUP_SECONDS, Channel, WorkerLostError
 from shardcheck_oracles import routes
 from shardcheck_oracles.case import Case
+from shardcheck_oracles.compiling import Option, is_storable, option_text
 from shardcheck_oracles.judge import COLLAPSED, judge
 from shardcheck_oracles.outcome import Failure, Observation, Outcome
 from shardcheck_oracles.run import Environment
-from shardcheck_oracles.tensor import InvalidCaseError
+from shardcheck_oracles.tensor import Ints, InvalidCaseError
 
 _BYTES_PER_TIMEOUT, _STEPS_PER_TIMEOUT = 32 << 20, 500
 _GSPMD_FALLBACK = "Module has GSPMD attrs or ops"
@@ -32,20 +36,38 @@ def _library_digest(plugin: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def describe_backend(worker: AnyWorker) -> Environment:
-    """Starts the backend, and makes sure that it is the one that was asked for."""
-    options = worker.options
-    wanted = (
+def _not_started(options: BackendOptions, error: Exception) -> UsageError:
+    lines = str(error).strip().splitlines()
+    cause = "\n".join(lines) if isinstance(error, WorkerLostError) else lines[-1]
+    kind = BusyError if BUSY.search(str(error)) else UsageError
+    return kind(f"the backend did not start ({_wanted(options)}): {cause}")
+
+
+def _wanted(options: BackendOptions) -> str:
+    if options.target:
+        return f"target {options.target}"
+    return (
         f"plugin {options.plugin}" if options.plugin else f"platform {options.platform or 'auto'}"
     )
+
+
+def describe_backend(worker: Channel) -> Environment:
+    """Starts the backend, and makes sure that it is the one that was asked for."""
+    options, wanted = worker.options, _wanted(worker.options)
     try:
-        found: Environment = worker.call(
-            "probe.environment", bool(options.plugin), timeout=STARTUP_SECONDS
-        )
+        found: Environment = worker.call("probe.environment", options, timeout=STARTUP_SECONDS)
+        refused: dict[Option, str] = {}
+        if given := options.compiler_options:
+            refused = worker.call("probe.refusals", given, options.target, timeout=STARTUP_SECONDS)
     except (HarnessError, WorkerLostError) as error:
-        lines = str(error).strip().splitlines()
-        cause = "\n".join(lines) if isinstance(error, WorkerLostError) else lines[-1]
-        raise UsageError(f"the backend did not start ({wanted}): {cause}") from None
+        raise _not_started(options, error) from None
+    for option in refused:
+        raise UsageError(f"the compiler refuses {option_text(*option)}: {refused[option]}")
+    if found.processes != options.processes:
+        raise UsageError(
+            f"the backend spans {found.processes} processes; start this command on each host, "
+            "with --coordinator"
+        )
     partitioner = options.partitioner or found.partitioner
     if partitioner not in found.partitioners:
         raise UsageError(f"JAX {found.jax} has no {partitioner}; it has {found.partitioners[0]}")
@@ -58,14 +80,24 @@ def describe_backend(worker: AnyWorker) -> Environment:
         devices=options.devices or found.devices,
         builtin_cpu=found.builtin_cpu and not options.planted,
         plugin_sha256=_library_digest(options.plugin) if options.plugin else None,
+        compiler_options=options.compiler_options,
     )
 
 
 class Checker:
-    def __init__(self, worker: AnyWorker, environment: Environment) -> None:
+    """What the rest of the harness sees of a real backend, a group of processes or a target."""
+
+    module = "execute"
+    """The module of `shardcheck.backend` that answers `observe` and `plan`."""
+
+    def __init__(self, worker: Channel, environment: Environment) -> None:
         self.worker, self.environment = worker, environment
+        self.platform = platforms.of(environment)
         self.reconsider: Callable[[Outcome], Outcome] = lambda outcome: outcome
         """Lets a profile turn a refusal of something that it claims into a failure."""
+        self.slowest_answer = 0.0
+        """The most seconds that a side has taken, those on a cold backend included."""
+        self._device_lists: set[Ints] = set()
         self._turn = threading.RLock()  # The thread that makes cases may ask questions too.
 
     def call(self, function: str, *args: Any, timeout: float | None = None, weight: int = 1) -> Any:
@@ -75,14 +107,32 @@ class Checker:
     def restart(self) -> None:
         with self._turn:
             self.worker.stop()
+            self._device_lists.clear()
+
+    def accepted(self, options: Sequence[Option]) -> tuple[Option, ...]:
+        """Those of the options that this compiler has."""
+        refused = self.call(
+            "probe.refusals", options, self.environment.target, timeout=STARTUP_SECONDS
+        )
+        return tuple(option for option in options if option not in refused)
+
+    def _needs_restart(self, seen: Observation) -> bool:
+        self._device_lists |= seen.device_lists if self.platform.most_device_lists else set()
+        if len(self._device_lists) > (self.platform.most_device_lists or 0):
+            return True
+        return self.platform.errors_last and bool(seen.failure and seen.failure.verdict == "error")
 
     def _observation(self, function: str, *args: Any, timeout: float) -> Observation:
         try:
             with self._turn:
-                seen: Observation = self.call(function, *args, timeout=timeout)
+                started = time.monotonic()
+                seen: Observation = self.call(f"{self.module}.{function}", *args, timeout=timeout)
+                self.slowest_answer = max(self.slowest_answer, time.monotonic() - started)
                 fell_back = _GSPMD_FALLBACK in self.worker.output
+                if self._needs_restart(seen):
+                    self.restart()
         except WorkerLostError as lost:
-            return Observation(failure=Failure(lost.verdict, str(lost)))
+            return Observation(failure=loss_of_worker(lost.verdict, str(lost)))
         except HarnessError as error:
             return Observation(failure=Failure("harness", str(error)))
         return (
@@ -99,13 +149,12 @@ class Checker:
         self, side: Case, *, texts: bool = False, timeout: float | None = None
     ) -> Observation:
         request = (replace(side, law=None), self.environment, texts)
-        return self._observation("execute.observe", *request, timeout=self._time_for(side, timeout))
+        return self._observation("observe", *request, timeout=self._time_for(side, timeout))
 
     def plan(self, case: Case) -> Observation:
         """Compiles a case of any size, and runs nothing."""
-        return self._observation(
-            "execute.plan", case, self.environment, timeout=self._time_for(case, None)
-        )
+        request = (self.with_given_options(case), self.environment)
+        return self._observation("plan", *request, timeout=self._time_for(case, None))
 
     def lowered_texts(self, case: Case) -> dict[str, str]:
         texts: dict[str, str] = {}
@@ -116,12 +165,45 @@ class Checker:
     def judged(self, case: Case, *, timeout: float | None = None) -> Outcome:
         observations = [self.observe(side, timeout=timeout) for side in case.sides]
         try:
-            return self.reconsider(judge(case, observations))
+            return self.reconsider(judge(case, observations, self.platform.accuracy))
         except InvalidCaseError:
             return Outcome("inconclusive", traceback.format_exc(-3), harness_failed=True)
 
+    def with_given_options(self, case: Case) -> Case:
+        """The user's compiler options become the case's own, so that they are shrunk with it."""
+        given = self.environment.compiler_options
+        return (
+            case.with_options(tuple(each for each in given if is_storable(*each)))
+            if given
+            else case
+        )
+
+    def screen(
+        self, cases: Sequence[Case], timeout: float | None = None
+    ) -> list[Outcome] | Outcome:
+        """An outcome in simulation for each case, or one for all if their compilation failed."""
+        request: tuple[Any, ...] = ("screen.screen", cases)
+        if not can_pack(cases[0]):
+            request = ("screen.imitate", *cases)
+        try:
+            # What JAX caches of a case grows with its mesh.
+            weight = len(cases) * (1 + cases[0].mesh.size // 64)
+            found: list[Outcome] | Failure = self.call(
+                *request, self.environment, timeout=timeout, weight=weight
+            )
+        except WorkerLostError as lost:
+            found = loss_of_worker(lost.verdict, str(lost))
+        except HarnessError as error:
+            found = Failure("harness", str(error))
+        return found.outcome() if isinstance(found, Failure) else found
+
+    def screen_alone(self, case: Case, timeout: float | None = None) -> Outcome:
+        found = self.screen([case], timeout)
+        return found[0] if isinstance(found, list) else found
+
     def check(self, case: Case) -> tuple[Case, Outcome]:
         """Gives the case as it was last run, which for a collapsed law has barriers in it."""
+        case = self.with_given_options(case)
         outcome = self.judged(case)
         for variant in routes.forced_apart(case) if case.law else ():
             if not outcome.detail.startswith(COLLAPSED):

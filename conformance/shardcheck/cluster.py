@@ -6,8 +6,16 @@ import queue
 import threading
 import time
 from multiprocessing import AuthenticationError
-from multiprocessing.connection import Client, Connection, Listener
+from multiprocessing.connection import (
+    Client,
+    Connection,
+    Listener,
+    answer_challenge,
+    deliver_challenge,
+)
 from typing import Any
+
+from msgspec.structs import replace
 
 from shardcheck.errors import HarnessError, ResetError, UsageError
 from shardcheck.options import BackendOptions, Membership
@@ -18,14 +26,31 @@ _SHORTEST_KEY = 16
 _LAUNCHERS = (("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS"))
 
 
-def place_from_launcher() -> tuple[int, int]:
-    """This process's rank, and the number of processes."""
+def placed(options: BackendOptions, rank: int | None) -> tuple[BackendOptions, int]:
+    """The options with the number of hosts in them, and this one's rank."""
+    if not options.coordinator:
+        if rank is not None:
+            raise UsageError("--rank needs --coordinator")
+        return options, 0
+    if rank is None:
+        rank, count = _place_from_launcher()
+        return replace(options, processes=count), rank
+    if not 0 <= rank < options.processes or options.processes < 2:
+        raise UsageError(
+            f"--rank {rank} needs the number of hosts as --processes, and must be below it"
+        )
+    return options, rank
+
+
+def _place_from_launcher() -> tuple[int, int]:
     for rank, count in _LAUNCHERS:
         if rank in os.environ and count in os.environ:
             return int(os.environ[rank]), int(os.environ[count])
     if "TPU_WORKER_ID" in os.environ and "TPU_WORKER_HOSTNAMES" in os.environ:
         return int(os.environ["TPU_WORKER_ID"]), len(os.environ["TPU_WORKER_HOSTNAMES"].split(","))
-    raise UsageError("--coordinator needs a rank from Slurm, Open MPI or the TPU launcher")
+    raise UsageError(
+        "--coordinator needs --rank and --processes, or a rank from Slurm, Open MPI or GKE"
+    )
 
 
 def _meeting_point(options: BackendOptions) -> tuple[tuple[str, int], bytes]:
@@ -87,25 +112,37 @@ def await_followers(options: BackendOptions) -> list[RemoteWorker]:
     address, key = _meeting_point(options)
     arrivals: queue.Queue[RemoteWorker] = queue.Queue()
     try:
-        listener = Listener(address, backlog=options.processes, authkey=key)
+        listener = Listener(address, backlog=4 * options.processes)
     except OSError as error:
         raise UsageError(f"cannot listen on {options.coordinator}: {error.strerror}") from None
 
-    def admit() -> None:
-        while arrivals.unfinished_tasks < options.processes - 1:
-            with contextlib.suppress(AuthenticationError, EOFError, ConnectionError):
-                connection = listener.accept()
-                arrivals.put(RemoteWorker(connection.recv(), connection, options.timeout))
-        listener.close()
+    def admit(connection: "Connection[Any, Any]") -> None:
+        try:
+            deliver_challenge(connection, key)
+            answer_challenge(connection, key)
+            arrivals.put(RemoteWorker(connection.recv(), connection, options.timeout))
+        except (AuthenticationError, AssertionError, EOFError, OSError):
+            connection.close()
 
-    threading.Thread(target=admit, daemon=True).start()
+    def listen() -> None:
+        """A caller that says nothing, as a port scanner does, holds up only its own thread."""
+        with contextlib.suppress(OSError):
+            while arrivals.unfinished_tasks < options.processes - 1:
+                threading.Thread(target=admit, args=(listener.accept(),), daemon=True).start()
+
+    threading.Thread(target=listen, daemon=True).start()
     try:
         followers = [arrivals.get(timeout=STARTUP_SECONDS) for _ in range(1, options.processes)]
     except queue.Empty:
         raise UsageError(
             f"not all {options.processes} processes came to {options.coordinator}"
         ) from None
-    return sorted(followers, key=lambda follower: follower.rank)
+    finally:
+        listener.close()
+    followers.sort(key=lambda follower: follower.rank)
+    if (ranks := [each.rank for each in followers]) != list(range(1, options.processes)):
+        raise UsageError(f"each host needs a rank of its own, but these came: {ranks}")
+    return followers
 
 
 def _join(options: BackendOptions) -> "Connection[Any, Any]":

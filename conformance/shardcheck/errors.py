@@ -5,6 +5,10 @@ class UsageError(Exception):
     """Bad usage or input, or a backend that did not start: exit status 2."""
 
 
+class BusyError(UsageError):
+    """The backend did not start, because something else has its devices."""
+
+
 class HarnessError(Exception):
     """The harness itself failed, so nothing was proved: exit status 3."""
 

@@ -19,13 +19,14 @@ from shardcheck.inputs.modules import fallback, parsing, values
 from shardcheck.inputs.modules.cases import fitted, widest
 from shardcheck.inputs.modules.module import Module, read_module
 from shardcheck.inputs.workload import DEFAULT_MEMORY, Context
-from shardcheck.options import BackendOptions
+from shardcheck.options import DEFAULT_CPU_DEVICES, BackendOptions
 from shardcheck.session import Session
 from shardcheck.triage.shrink import is_valid
 from shardcheck_generators import basics
 from shardcheck_generators.choices import Choices
 from shardcheck_generators.target import Target
 from shardcheck_oracles.case import Case, Partitioner
+from shardcheck_oracles.compiling import OptionValue
 from shardcheck_oracles.data import Stored
 from shardcheck_oracles.infer import program_types
 from shardcheck_oracles.mesh import Axis, Mesh, Sharding
@@ -128,29 +129,39 @@ def assert_conforms(
     plugin: str | Path | None = None,
     devices: int | None = None,
     partitioner: Partitioner | None = None,
+    target: str | None = None,
+    compiler_options: Mapping[str, OptionValue] | None = None,
     out: str | Path | None = None,
 ) -> None:
     """Raises `AssertionError` if some sharding makes `function` differ from its NumPy meaning.
 
     `mesh` maps axis names to sizes. `in_shardings` and `out_shardings` need it, and have a
     `PartitionSpec`, or None to search, for each array among the arguments or the results.
+    With a `target`, it is compiled for that GPU and simulated, and no hardware is tested.
     """
     __tracebackhide__ = True
-    from shardcheck.backend import tracing
+    from shardcheck.backend import compat, tracing
 
     if mesh is not None and not isinstance(mesh, Mesh):
         sizes = getattr(mesh, "shape", mesh)  # JAX's own mesh will do too.
         mesh = Mesh.over(Axis(name, size) for name, size in sizes.items())
     require(mesh or not (in_shardings or out_shardings), "pinned shardings need a mesh")
-    kinds = ("value", "gradient")[: 1 + gradients]
-    traces = {
-        kind: tracing.trace(function, example_args, gradient=kind == "gradient") for kind in kinds
-    }
-    require(traces["value"].examples, "the function needs an array among its arguments")
-    options = BackendOptions(platform, Path(plugin) if plugin else None, devices, partitioner)
-    options = replace(
-        options, cpu_devices=max(options.cpu_devices, max(mesh.devices) + 1 if mesh else 0)
+    options = BackendOptions(
+        platform,
+        Path(plugin) if plugin else None,
+        devices,
+        partitioner,
+        cpu_devices=max(DEFAULT_CPU_DEVICES, max(mesh.devices) + 1 if mesh else 0),
+        target=target,
+        compiler_options=tuple((compiler_options or {}).items()),
     )
+    options.validate()
+    # Lowering starts a backend, which would keep a TPU, or most of a GPU, from the worker.
+    with compat.on_cpu_alone(devices or options.cpu_devices):
+        traces = {"value": tracing.trace(function, example_args, gradient=False)}
+        if gradients:
+            traces["gradient"] = tracing.trace(function, example_args, gradient=True)
+    require(traces["value"].examples, "the function needs an array among its arguments")
     folder = Path(out or tempfile.mkdtemp(prefix="shardcheck-"))
     with Backend(options) as backend:
         writer = store.RunWriter(folder, backend.summary("assert_conforms", seed, strict=True))

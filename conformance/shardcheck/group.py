@@ -3,21 +3,38 @@
 import socket
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from shardcheck.options import BackendOptions, Membership
-from shardcheck.worker import CALLS_BEFORE_RECYCLING, Worker, WorkerLostError
+from shardcheck.worker import (
+    CALLS_BEFORE_RECYCLING,
+    STARTUP_SECONDS,
+    Channel,
+    Worker,
+    WorkerLostError,
+)
 
 if TYPE_CHECKING:
     from shardcheck.cluster import RemoteWorker
     from shardcheck_oracles.outcome import Observation
 
 
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+def _free_address(host: str) -> str:
+    with socket.create_server((host, 0)) as probe:
+        return f"{host}:{probe.getsockname()[1]}"
+
+
+def memberships(address: str, processes: int, present: int, wanted: int | None) -> list[Membership]:
+    """Deals out a machine's GPUs. Where there are too few, processes share them."""
+    each = min(present, max(1, (wanted or present) // processes))
+    shared = each * processes > present
+    return [
+        Membership(address, rank, tuple((rank * each + i) % present for i in range(each)), shared)
+        for rank in range(processes)
+    ]
 
 
 def _merged(seen: "Sequence[Observation]") -> "Observation":
@@ -68,12 +85,29 @@ class Group:
             raise WorkerLostError(message, timed_out=error.verdict == "timeout") from None
         raise error
 
+    @cached_property
+    def _devices_to_divide(self) -> int:
+        """On a cluster each host has its own, and each CPU process makes its own."""
+        from shardcheck import platforms
+
+        if self.options.coordinator:
+            return 0
+        name, count = self.members[0].call("probe.local_devices", timeout=STARTUP_SECONDS)
+        self.members[0].stop()
+        return int(count) if platforms.named(name).divisible else 0
+
+    def _memberships(self) -> list[Membership]:
+        options, present = self.options, self._devices_to_divide
+        address = _free_address((options.coordinator or "127.0.0.1:").rpartition(":")[0])
+        if present:
+            return memberships(address, options.processes, present, options.devices)
+        return [Membership(address, rank) for rank in range(options.processes)]
+
     def call(self, function: str, *args: Any, timeout: float | None = None, weight: int = 1) -> Any:
         if self._calls_left <= 0:
-            host = (self.options.coordinator or "127.0.0.1:").rpartition(":")[0]
-            address = f"{host}:{_free_port()}"
             self._everywhere(lambda rank, member: member.stop())
-            self._everywhere(lambda rank, member: member.start(Membership(address, rank)))
+            places = self._memberships()
+            self._everywhere(lambda rank, member: member.start(places[rank]))
             self._calls_left = CALLS_BEFORE_RECYCLING
         self._calls_left -= weight
         results = self._everywhere(
@@ -89,13 +123,12 @@ class Group:
         self._calls_left = 0
 
     def close(self) -> None:
-        for member in self.members:
-            member.close()
+        # Each waits for the others as it leaves, so they must all be told at once.
+        with ThreadPoolExecutor(len(self.members)) as closing:
+            list(closing.map(lambda member: member.close(), self.members))
         self._pool.shutdown(wait=False)
 
 
-AnyWorker = Worker | Group
-
-
-def new_worker(options: BackendOptions) -> AnyWorker:
+def new_worker(options: BackendOptions) -> Channel:
+    options.validate()
     return Group(options) if options.processes > 1 else Worker(options)

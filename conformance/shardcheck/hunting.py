@@ -5,16 +5,17 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from shardcheck import platforms
 from shardcheck.checker import Checker
 from shardcheck.corpus import Corpus
 from shardcheck.options import MAX_RUNNABLE_CPU_DEVICES, available_cores
 from shardcheck.packing import Packer
-from shardcheck.screener import Screener
 from shardcheck.session import Session
 from shardcheck.simulation import SCOPE, is_affordable, is_beyond_simulator
 from shardcheck.triage import catalogue
@@ -24,12 +25,13 @@ from shardcheck_generators import stream, topics
 from shardcheck_generators.steering import Candidate, Explorer
 from shardcheck_oracles.case import SUITES, Case
 from shardcheck_oracles.outcome import Outcome
+from shardcheck_oracles.rewrite import joined
 from shardcheck_oracles.run import Finding
 
 _SAMPLE_PERIOD = 500
 """Of this many screened cases one is also run, and so is one case of `run`'s own stream."""
 
-_PACK_SECONDS = 4.0
+_PACK_SECONDS = 8.0
 _UNPACKED, _UNPACKED_CASES = topics.in_suites(("identities", "propagation")), 4
 """Cases that cannot share a compilation, and how many of them each period has."""
 
@@ -42,23 +44,31 @@ def default_corpus() -> Path:
     )
 
 
+@dataclass
+class _Failures:
+    """Whether anything of the pack at hand failed in a screen, and then by itself."""
+
+    screened: bool = False
+    confirmed: bool = False
+
+    def clear(self) -> None:
+        self.screened = self.confirmed = False
+
+
 class Hand(NamedTuple):
     """What one thread works with."""
 
     checker: Checker
-    screener: Screener
+    screener: Checker
     investigation: Investigation
+    failures: _Failures
 
 
 class Hunt:
     def __init__(self, session: Session, seed: int, devices: int | None, corpus: Path) -> None:
         self.session, self.backend = session, session.backend
         target, found = self.backend.target, self.backend.environment
-        runnable = (
-            min(found.devices, MAX_RUNNABLE_CPU_DEVICES)
-            if found.platform == "cpu"
-            else found.devices
-        )
+        runnable = platforms.runnable_devices(found)
         self.devices = devices or found.devices
         self.sample = stream.cases(
             topics.in_suites(SUITES),
@@ -72,7 +82,7 @@ class Hunt:
         draws = stream.plain_cases(_UNPACKED, screened, seed)
         self.unpacked = filter(is_affordable, (draw(1) for draw in draws))
         # A slow pack is only bisected, and the backend then gives its slow case the full time.
-        self._patience = _PACK_SECONDS * (1 if self.devices <= runnable else 3)
+        self._patience = _PACK_SECONDS * (1 if self.devices <= MAX_RUNNABLE_CPU_DEVICES else 2)
         self._lock = threading.Lock()
         self._passes = itertools.count(1)
 
@@ -93,13 +103,10 @@ class Hunt:
             self.corpus.save(self.explorer.corpus)
 
     def _hand(self, checker: Checker) -> Hand:
-        screener = self.backend.own_screener(checker) or Screener(
-            self.backend.cpu_worker(self.devices),
-            replace(self.backend.environment, devices=self.devices, processes=1),
-        )
+        screener = self.backend.screener(checker, self.devices)
         investigation = self.session.investigation(checker, screener)
         investigation.bench.screening = True
-        return Hand(checker, screener, investigation)
+        return Hand(checker, screener, investigation, _Failures())
 
     def _jobs(self) -> Iterator[Job]:
         while True:
@@ -116,20 +123,64 @@ class Hunt:
     def _do(self, hand: Hand, job: Job) -> None:
         if isinstance(job, Case):
             self._confirm(hand, job, None)
-        else:
-            self._screen(hand, job)
+            return
+        hand.failures.clear()
+        self._screen(hand, job)
+        if (
+            hand.failures.screened
+            and not hand.failures.confirmed
+            and hand.checker.environment.target
+        ):
+            self._check_together(hand, job)
+
+    def _outcomes(self, hand: Hand, pack: Sequence[Candidate]) -> list[Outcome] | Outcome:
+        cases = [hand.checker.with_given_options(candidate.case) for candidate in pack]
+        return hand.screener.screen(cases, self._patience)
 
     def _screen(self, hand: Hand, pack: list[Candidate]) -> bool:
         """Tells whether the pack held together."""
-        found = hand.screener.together([candidate.case for candidate in pack], self._patience)
-        if isinstance(found, list) and not any(map(is_beyond_simulator, found)):
+        found = self._outcomes(hand, pack)
+        if isinstance(found, list) and not any(map(_was_not_simulated, found)):
+            self._note_passes(hand, pack, _passes(found))
             for candidate, outcome in zip(pack, found, strict=True):
                 self._screened(hand, candidate, outcome)
             return True
         if isinstance(found, list):
-            found = next(filter(is_beyond_simulator, found))
+            found = next(filter(_was_not_simulated, found))
         self._split(hand, pack, found)
         return False
+
+    def _note_passes(self, hand: Hand, pack: list[Candidate], passes: set[str]) -> None:
+        """Finds the case behind the rarest pass, while the explorer has few for it."""
+        with self._lock:
+            self.explorer.changes.update(passes)
+            self.session.writer.report.summary.screened_passes = dict(self.explorer.changes)
+            wanted = sorted(filter(self.explorer.lacks_cases_for, passes))
+            rarest = min(wanted, key=self.explorer.changes.__getitem__, default=None)
+        if rarest is None:
+            return
+        while len(pack) > 1:
+            half = pack[: len(pack) // 2]
+            pack = half if rarest in _passes(self._outcomes(hand, half)) else pack[len(half) :]
+        with self._lock:
+            self.explorer.reached(pack[0], rarest)
+
+    def _check_together(self, hand: Hand, pack: list[Candidate]) -> None:
+        """No case fails alone, but the GPU compiler also merges the collectives of several."""
+
+        def fails(some: list[Candidate]) -> bool:
+            found = self._outcomes(hand, some)
+            listed = found if isinstance(found, list) else [found]
+            return any(each.failed and each.verdict != "timeout" for each in listed)
+
+        if len(pack) == 1 or not fails(pack):
+            return
+        size = len(pack) // 2
+        while size:
+            fewer = (pack[:i] + pack[i + size :] for i in range(0, len(pack), size))
+            smaller = next((some for some in fewer if some and fails(some)), None)
+            pack, size = (smaller, size) if smaller else (pack, size // 2)
+        self._confirm(hand, joined([candidate.case for candidate in pack]), None)
 
     def _suspects(self, pack: list[Candidate], failure: Outcome) -> list[Candidate]:
         if named := re.search(rf"{SCOPE}(\d+)", failure.detail):
@@ -174,13 +225,29 @@ class Hunt:
     def _confirm(self, hand: Hand, case: Case, screened: Outcome | None) -> list[Finding]:
         summary, investigation = self.session.writer.report.summary, hand.investigation
         if screened and investigation.bench.too_large(case):
-            ran, outcome = case, simulated_verdict(screened)
+            ran = hand.checker.with_given_options(case)
+            if screened.verdict == "mismatch":  # Only by itself can a target name its pass.
+                screened = hand.screener.screen_alone(ran, self._patience)
+            outcome = simulated_verdict(screened)
         else:
             result, ran = self.session.run(hand.checker, case)
             outcome = result.outcome
+        if screened and screened.harness_failed and outcome.verdict == "pass":
+            self.session.record(case, screened, 0)
         found = self.session.triage(investigation, ran, outcome, case.id) if outcome.failed else []
+        hand.failures.screened |= bool(screened and screened.failed)
+        hand.failures.confirmed |= outcome.failed
         with self._lock:
             self.packer.met(case, found)
             if screened and screened.verdict == "mismatch" and outcome.verdict != "unsupported":
                 summary.drifted += summary.environment.builtin_cpu and not found
         return found
+
+
+def _was_not_simulated(outcome: Outcome) -> bool:
+    return outcome.harness_failed or is_beyond_simulator(outcome)
+
+
+def _passes(found: list[Outcome] | Outcome) -> set[str]:
+    outcomes = found if isinstance(found, list) else []
+    return {name for outcome in outcomes for each in outcome.witnesses for name in each.passes}

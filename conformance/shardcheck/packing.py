@@ -5,8 +5,9 @@ import random
 from collections import Counter
 from collections.abc import Sequence
 
+from shardcheck.triage.fault import KnownFault
 from shardcheck.triage.investigation import remains
-from shardcheck.triage.known_faults import KNOWN_FAULTS, KnownFault
+from shardcheck.triage.known_faults import KNOWN_FAULTS
 from shardcheck.triage.sites import Site, sites
 from shardcheck_generators.steering import Candidate
 from shardcheck_oracles.case import Case

@@ -49,6 +49,8 @@ class Claims(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True
     dtypes: tuple[DType, ...] | None = None
     ops: tuple[str, ...] | None = None
     collectives: tuple[str, ...] | None = None
+    except_dtypes: dict[str, tuple[DType, ...]] = {}
+    """For an op or a collective, the types that it is not claimed for."""
 
     def missing(self, case: Case) -> str | None:
         """Why the case is outside these claims, if it is."""
@@ -71,6 +73,9 @@ class Claims(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True
                 plumbing = isinstance(step.op, ops.Constant | ops.Reshard)
                 if names is not None and not plumbing and step.op.name not in names:
                     lacking.append(step.op.name)
+        for use in coverage.uses(case) if self.except_dtypes else ():
+            if use.dtype in self.except_dtypes.get(use.op, ()):
+                lacking.append(f"{use.op} of {use.dtype}")
         return f"{NOT_CLAIMED}: {lacking[0]}" if lacking else None
 
     def narrowed(self, target: Target) -> Target:
@@ -102,7 +107,8 @@ class Profile(Struct, frozen=True, forbid_unknown_fields=True):
             start.partitioner,
             start.timeout,
             exclusive=start.exclusive,
-            variables=start.environment | groups[xdist_worker % len(groups)],
+            variables=start.environment,
+            device_group=groups[xdist_worker % len(groups)],
             reset=start.reset,
         )
 
@@ -123,9 +129,13 @@ def covers(waiver: Waiver, finding: Finding) -> bool:
     )
 
 
+def is_backends_refusal(outcome: Outcome) -> bool:
+    return outcome.verdict == "unsupported" and bool(_BACKEND_REFUSAL.match(outcome.detail))
+
+
 def refusals_fail(outcome: Outcome) -> Outcome:
     """Under a profile only claimed cases are run. What JAX itself refuses is still unsupported."""
-    if outcome.verdict == "unsupported" and _BACKEND_REFUSAL.match(outcome.detail):
+    if is_backends_refusal(outcome):
         return replace(outcome, verdict="error", detail=f"claimed but refused: {outcome.detail}")
     return outcome
 
@@ -135,6 +145,10 @@ def _check_names(profile: Profile) -> None:
     lists = {
         "claims.ops": (profile.claims.ops, plain),
         "claims.collectives": (profile.claims.collectives, set(coverage.COLLECTIVES)),
+        "claims.except_dtypes": (
+            tuple(profile.claims.except_dtypes),
+            {*coverage.all_op_names(), *coverage.MOVES},
+        ),
     }
     for index, waiver in enumerate(profile.waivers):
         lists[f"waivers[{index}].ops"] = (waiver.ops, {*coverage.all_op_names(), *coverage.MOVES})

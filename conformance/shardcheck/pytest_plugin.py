@@ -7,6 +7,11 @@ import pytest
 _OPTIONS: dict[str, dict[str, Any]] = {
     "platform": {"help": "cpu, cuda, tpu and so on"},
     "plugin": {"help": "a PJRT library, or JAX's JSON file for one"},
+    "target": {"help": "a100, h100 or b200: compile for GPUs that are not there, and simulate"},
+    "compiler-option": {"action": "append", "metavar": "KEY=VALUE", "help": "an option for XLA"},
+    "processes": {"type": int, "help": "share the devices among processes"},
+    "coordinator": {"metavar": "HOST:PORT", "help": "on a cluster, where rank 0 listens"},
+    "rank": {"type": int, "help": "this host's, on a cluster (default: the launcher's)"},
     "devices": {"type": int, "help": "use this many devices"},
     "partitioner": {"choices": ["shardy", "gspmd"], "help": "use only this one"},
     "profile": {"help": "a backend's profile"},

@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from shardcheck.backends import Backend
 from shardcheck.checker import Checker
 from shardcheck.errors import HarnessError
-from shardcheck.screener import Screener
 from shardcheck.store import RunWriter
 from shardcheck.triage import catalogue
 from shardcheck.triage.bench import Bench
@@ -31,11 +30,11 @@ class Session:
     def __init__(self, backend: Backend, writer: RunWriter) -> None:
         self.backend, self.writer = backend, writer
 
-    def investigation(self, checker: Checker, screener: Screener | None = None) -> Investigation:
+    def investigation(self, checker: Checker, screener: Checker | None = None) -> Investigation:
+        backend = self.backend
+        screener = screener or backend.own_screener(checker)
         return Investigation(
-            Bench(
-                checker, screener or self.backend.own_screener(checker), self.backend.on_builtin_cpu
-            ),
+            Bench(checker, screener, backend.builtin_cpu, backend.nearest_target),
             self.writer.findings,
             polish_known=self.writer.report.summary.strict,
         )
@@ -47,12 +46,15 @@ class Session:
         ran, outcome = (case, Outcome("unsupported", missing)) if missing else checker.check(case)
         if catalogue.may_corrupt_memory(case, checker.environment):
             checker.restart()
+        return self.record(case, outcome, time.monotonic() - started), ran
+
+    def record(self, case: Case, outcome: Outcome, seconds: float) -> Result:
         result = Result(
             case.id,
             case.suite,
             case.topic,
             outcome.verdict,
-            round(time.monotonic() - started, 3),
+            round(seconds, 3),
             "x".join(map(str, case.mesh.shape)),
             coverage.uses(case),
             outcome,
@@ -60,7 +62,7 @@ class Session:
             case.law.route if case.law else None,
         )
         self.writer.add_result(result)
-        return result, ran
+        return result
 
     def check(self, checker: Checker, case: Case) -> tuple[Result, list[Finding]]:
         result, ran = self.run(checker, case)

@@ -1,26 +1,34 @@
 """Runs a partitioned module on all its devices in lockstep, with the oracle's own references."""
 
+import contextlib
+import os
+import traceback
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
-from shardcheck.hlo.reader import PARTITIONS, ModuleReader
+from shardcheck.hlo.compiled import CompiledReader
+from shardcheck.hlo.reader import PARTITIONS
 from shardcheck.hlo.text import UnreadableError
 from shardcheck_oracles import layout, ops
 from shardcheck_oracles.bounds import Value
-from shardcheck_oracles.case import Case, Partitioner
+from shardcheck_oracles.case import Case
 from shardcheck_oracles.evaluate import Lanes, Lockstep
 from shardcheck_oracles.infer import case_types
 from shardcheck_oracles.judge import is_bitwise, judge
 from shardcheck_oracles.mesh import Axis, Mesh
-from shardcheck_oracles.outcome import Communication, Observation, Outcome, Witness
+from shardcheck_oracles.outcome import Communication, Failure, Observation, Outcome, Witness
 from shardcheck_oracles.program import Program
-from shardcheck_oracles.tensor import NAMES, Array, cut
+from shardcheck_oracles.tensor import Array, cut
 
 SCOPE = "packed_case_"
 """With its place in the pack, this is in the name of each of a case's instructions."""
 _LACKING = "the simulator lacks"
+
+_ENTERED, _LEFT = "[simulating]\n", "[simulated]\n"
+"""A worker writes these to its log, so that the simulator's time is not charged to XLA."""
 
 _MOST_HELD = 1 << 22
 """Elements of all of a case's values, if every device holds them whole."""
@@ -30,12 +38,21 @@ _MOST_EVALUATED = 1 << 13
 """The oracle runs a `shard_map` on each device, for each element of a gradient."""
 
 
+class SimulatorError(Exception):
+    """The simulator cannot read a module, or went wrong by itself. Neither is a finding."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
+
+
 class Simulated(NamedTuple):
     """A module after it has run."""
 
     program: Program
     scope: dict[int, Lanes]
     devices: int
+    communications: dict[int, Communication]
 
     def buffers(self, value: int, rank: int | None = None) -> list[Array]:
         """What each device holds, in the mesh's order."""
@@ -46,17 +63,12 @@ class Simulated(NamedTuple):
 
     def collectives(self, outputs: Sequence[int]) -> tuple[Communication, ...]:
         """Those that these values depend on."""
-        live, found = set(outputs), []
+        live, found = set(outputs), list[Communication]()
         for step in reversed(self.program.steps):
             if not live.isdisjoint(step.results):
                 live.update(step.operands)
-                if isinstance(step.op, ops.Collective) and step.operands:
-                    array, op = self.scope[step.results[0]][0].array, step.op
-                    size = max(map(len, op.groups)) if op.groups else self.devices
-                    if isinstance(op, ops.CollectivePermute):
-                        size = len({end for pair in op.pairs for end in pair})
-                    if size > 1:
-                        found.append(Communication(op.name, size, NAMES[array.dtype], array.nbytes))
+                for inner in Program((), (step,), ()).walk():
+                    found += filter(None, map(self.communications.get, inner.results))
         return tuple(found)
 
 
@@ -88,14 +100,33 @@ def is_affordable(case: Case) -> bool:
 
 
 def is_beyond_simulator(outcome: Outcome) -> bool:
-    return outcome.verdict == "unsupported" and _LACKING in outcome.detail
+    return outcome.verdict == "inconclusive" and outcome.detail.startswith(_LACKING)
+
+
+@contextlib.contextmanager
+def marked_in_log() -> Iterator[None]:
+    os.write(2, _ENTERED.encode())
+    try:
+        yield
+    finally:
+        os.write(2, _LEFT.encode())
+
+
+def loss_of_worker(verdict: Literal["timeout", "crash"], message: str) -> Failure:
+    """`message` ends with the worker's log."""
+    log = message + "\n"
+    if log.rfind(_ENTERED) <= log.rfind(_LEFT):
+        return Failure(verdict, log.replace(_ENTERED, "").replace(_LEFT, "").strip())
+    if verdict == "timeout":
+        return Failure("inconclusive", f"{_LACKING}: the time for so large a program")
+    return Failure("harness", f"the simulator failed\n{message}")
 
 
 def simulate(text: str, devices: int, arguments: Sequence[Sequence[Array]]) -> Simulated:
     """Each argument has a buffer for each device, or one for all."""
     machine = Lockstep(Mesh.over([Axis(PARTITIONS[0], devices)]), PARTITIONS, bounded=False)
     try:
-        reader = ModuleReader(text, devices)
+        reader = CompiledReader(text, devices)
         declared = [type_ for each in reader.parameters(reader.entry) for type_ in each.types]
         if [len(each[0].flat) for each in arguments] != [type_.size for type_ in declared]:
             raise UnreadableError("arguments that JAX added or dropped")
@@ -105,9 +136,12 @@ def simulate(text: str, devices: int, arguments: Sequence[Sequence[Array]]) -> S
         if len(program.steps) * devices > _MOST_BUFFERS:
             raise UnreadableError("room for so many instructions on so many devices")
         with np.errstate(all="ignore"):
-            return Simulated(program, machine.scope(program, lanes), devices)
-    except Exception as error:  # A backend may compile to anything, and that must not end a run.
-        raise NotImplementedError(f"{_LACKING}: {error!r}") from None
+            return Simulated(program, machine.scope(program, lanes), devices, reader.communications)
+    except UnreadableError as error:
+        raise SimulatorError(Failure("inconclusive", f"{_LACKING}: {error}")) from None
+    except Exception:
+        message = f"the simulator failed\n{traceback.format_exc(-4)}"
+        raise SimulatorError(Failure("harness", message)) from None
 
 
 def _arguments(case: Case) -> Iterator[list[Array]]:
@@ -117,13 +151,13 @@ def _arguments(case: Case) -> Iterator[list[Array]]:
         yield [cut(content, w) for w in (windows if given.sharding.splitting else windows[:1])]
 
 
-def judged(cases: Sequence[Case], text: str, partitioner: Partitioner | None) -> list[Outcome]:
+def judged(cases: Sequence[Case], text: str, witness: Witness) -> list[Outcome]:
     """`text` is the module that takes all the cases' inputs, and gives all their outputs."""
     mesh = cases[0].mesh
     try:
         ran = simulate(text, mesh.size, [each for case in cases for each in _arguments(case)])
-    except NotImplementedError as error:
-        return [Outcome("unsupported", str(error))] * len(cases)
+    except SimulatorError as error:
+        return [error.failure.outcome()] * len(cases)
     returns, outcomes = iter(ran.program.returns), []
     for case in cases:
         values = [next(returns) for _ in case.outputs]
@@ -131,6 +165,6 @@ def judged(cases: Sequence[Case], text: str, partitioner: Partitioner | None) ->
             dict(zip(mesh.devices, ran.buffers(value, len(sharding.dims)), strict=True))
             for value, sharding in zip(values, case.outputs, strict=True)
         )
-        witness = Witness(partitioner, ran.collectives(values))
-        outcomes.append(judge(case, [Observation((outputs,), witness)]))
+        own = replace(witness, collectives=ran.collectives(values))
+        outcomes.append(judge(case, [Observation((outputs,), own)]))
     return outcomes

@@ -5,6 +5,7 @@ import os
 import shutil
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -43,6 +44,7 @@ def _entry(number: int, finding: Finding) -> FindingEntry:
         finding.blame,
         finding.simulated,
         finding.waiver,
+        finding.outcome.compiler_pass or None,
     )
 
 
@@ -215,6 +217,9 @@ def merge(parts: Iterable[Path], into: Path, *, complete: bool = True) -> Report
         seconds=max(summary.seconds for summary in summaries.values()),
         drifted=sum(summary.drifted for summary in summaries.values()),
         screened=sum(summary.screened for summary in summaries.values()),
+        screened_passes=sum(
+            (Counter(each.screened_passes) for each in summaries.values()), Counter()
+        ),
     )
     writer = RunWriter(into, merged)
     for part in summaries:

@@ -4,13 +4,15 @@ import contextlib
 import fcntl
 import os
 import re
+import select
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import time
 from multiprocessing.connection import Connection
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from shardcheck.errors import HarnessError, ResetError
 from shardcheck.options import BackendOptions, Membership
@@ -18,6 +20,10 @@ from shardcheck.options import BackendOptions, Membership
 STARTUP_SECONDS = 120.0
 CALLS_BEFORE_RECYCLING = 3000
 _RESET_SECONDS = 600
+_LEAVING_SECONDS = 30
+_BUSY_PAUSES = (1, 2, 4, 8)
+BUSY = re.compile(r"already in use|busy|lockfile|temporarily unavailable|OUT_OF_MEMORY", re.I)
+"""How a backend fails to start while another process has its devices, or is letting go of them."""
 _LOG_TAIL = 1 << 16
 _LOG_LIMIT = 1 << 26
 _POLL_SECONDS = 0.015
@@ -38,6 +44,25 @@ class WorkerClosedError(Exception):
     """The run is being stopped, so what the worker was doing says nothing about the backend."""
 
 
+class Channel(Protocol):
+    """Where calls of `shardcheck.backend` go: to one process, or to several in step."""
+
+    options: BackendOptions
+
+    @property
+    def output(self) -> str:
+        """The end of what was written to stderr during the last call."""
+
+    def call(
+        self, function: str, *args: Any, timeout: float | None = None, weight: int = 1
+    ) -> Any: ...
+
+    def stop(self) -> None:
+        """The next call gets a new backend."""
+
+    def close(self) -> None: ...
+
+
 class Worker:
     """Calls functions of `shardcheck.backend` in a server, which it replaces as needed."""
 
@@ -50,6 +75,7 @@ class Worker:
         self._server: Connection | None = None
         self._calls = 0
         self._closed = False
+        self._leaves_in_order = False
         self._spawn()
 
     def _spawn(self) -> None:
@@ -70,7 +96,7 @@ class Worker:
         if self._calls >= CALLS_BEFORE_RECYCLING:
             self.stop()
         if self._server is None:
-            self.start(None)
+            self._start_when_free()
         self._calls += weight
         try:
             return self._exchange(function, args, timeout or self.options.timeout)
@@ -78,6 +104,17 @@ class Worker:
             if lost.verdict == "timeout" and self.options.reset:
                 _reset_devices(self.options.reset)
             raise
+
+    def _start_when_free(self) -> None:
+        for pause in _BUSY_PAUSES:
+            try:
+                self.start(None)
+                return
+            except (HarnessError, WorkerLostError) as error:
+                if not BUSY.search(str(error)):
+                    raise
+            time.sleep(pause)
+        self.start(None)
 
     def start(self, membership: Membership | None) -> None:
         self.stop()
@@ -90,15 +127,29 @@ class Worker:
         with theirs, contextlib.suppress(OSError):
             socket.send_fds(self._control, [b"s"], [theirs.fileno(), self._log.fileno()])
         self._server, self._calls = Connection(ours.detach()), 0
+        self._leaves_in_order = False
         try:
-            self._exchange("start.start", (self.options, membership), STARTUP_SECONDS)
+            request = (self.options, membership)
+            self._leaves_in_order = self._exchange("start.start", request, STARTUP_SECONDS)
         except HarnessError:
             self.stop()
             raise
 
     def stop(self) -> None:
         if self._server:
+            self._let_leave()
             self._stop_server()
+
+    def _let_leave(self) -> None:
+        """Gives the server time to finish what it is doing, and to hand its devices back."""
+        server = self._server
+        if not (server and self._leaves_in_order):
+            return
+        with contextlib.suppress(OSError):
+            server.send(("leave", ()))
+            hanging_up = select.poll()
+            hanging_up.register(server.fileno(), select.POLLHUP)
+            hanging_up.poll(1000 * _LEAVING_SECONDS)
 
     def interrupt(self) -> None:
         """Makes a call in another thread fail, as if the server had died."""
@@ -169,11 +220,12 @@ class Worker:
         if self._closed:
             return
         self._closed = True
+        self._let_leave()
         # Letting the supervisor reap its server keeps the server's CPU time in our children's.
         with contextlib.suppress(OSError):
             self._control.shutdown(socket.SHUT_WR)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(0.5 if self._server else 0)
+            self._process.wait(_LEAVING_SECONDS if self._server else 0)
         self._kill_all()
         self._process.wait()
 

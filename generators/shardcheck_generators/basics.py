@@ -70,8 +70,15 @@ def mesh(choose: Choices, target: Target, kinds: Sequence[AxisKind], *, real_axe
 
 def device_order(choose: Choices, target: Target, count: int) -> Ints:
     if target.devices <= SMALL_MESH and choose.chance(0.3):
-        return choose.shuffled(range(target.devices))[:count]
+        return reordered(choose, target, tuple(range(target.devices)))[:count]
     return tuple(range(count))
+
+
+def reordered(choose: Choices, target: Target, devices: Ints) -> Ints:
+    """Any order, or else always the same one, which is neither a rotation nor a reversal."""
+    if target.few_device_orders:
+        return devices[1::2] + devices[::2][::-1]
+    return choose.shuffled(devices)
 
 
 def axis_kinds(choose: Choices) -> tuple[AxisKind, ...]:

@@ -1,18 +1,19 @@
 """Batches of cases for a hunt, steered toward partitioned programs that it has not seen."""
 
 import random
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from shardcheck_generators import basics, topics
+from shardcheck_generators import basics, topics, tunings
 from shardcheck_generators.choices import Choices
 from shardcheck_generators.target import Target
 from shardcheck_oracles import coverage
 from shardcheck_oracles.case import Case
+from shardcheck_oracles.compiling import COLLECTIVE_PASSES, Options
 from shardcheck_oracles.mesh import Mesh
 from shardcheck_oracles.outcome import Witness
 from shardcheck_oracles.tensor import WIDE_DTYPES
@@ -20,12 +21,13 @@ from shardcheck_oracles.tensor import WIDE_DTYPES
 # The rest cannot share a compilation, or need a mesh of their own.
 _SCREENED = {
     topic.name: topic
-    for topic in topics.in_suites(("collectives", "programs", "transforms"))
+    for topic in topics.in_suites(("collectives", "programs", "transforms", "training"))
     if topic.name not in ("typed_results", "pbroadcast", "ragged_all_to_all")
 }
 _CORPUS_SIZE = 4000
 _MUTATING = 0.5
 _BATCH, _MUTANT_SHARE = 48, 1 / 6
+_ENTRIES_PER_PASS = 3
 _LARGE_MESH = 64
 """Above this, simulation costs more than a compilation, so variety matters more than packing."""
 
@@ -38,6 +40,7 @@ class Entry(Struct, frozen=True):
     wide: bool
     choices: tuple[int, ...]
     features: tuple[coverage.Feature, ...] = ()
+    options: Options = ()
 
 
 class Candidate(NamedTuple):
@@ -55,6 +58,9 @@ class Explorer:
         self.seen = {feature for entry in self.corpus for feature in entry.features}
         self._topics = list(_SCREENED.values())
         self._shares = topics.shares(self._topics)
+        self.changes: Counter[str] = Counter()
+        """How many modules each of the GPU compiler's collective passes has changed."""
+        self._reaching: dict[str, list[Entry]] = defaultdict(list)
 
     def _build(self, topic: str, target: Target, wide: bool, recorded: Sequence[int]) -> Candidate:
         made: list[int] = []
@@ -74,7 +80,26 @@ class Explorer:
             return list(choices[: self.random.randrange(len(choices) + 1)])
         return [-1 if self.random.random() < 0.12 else choice for choice in choices]
 
+    def lacks_cases_for(self, compiler_pass: str) -> bool:
+        return len(self._reaching[compiler_pass]) < _ENTRIES_PER_PASS
+
+    def reached(self, candidate: Candidate, compiler_pass: str) -> None:
+        """Notes a case that makes the pass change a module by itself."""
+        if candidate.entry:
+            self._reaching[compiler_pass].append(candidate.entry)
+
+    def _urgency(self) -> dict[str, float]:
+        return {name: 1 / (1 + self.changes[name]) for name in COLLECTIVE_PASSES}
+
+    def _passes_reached_by(self, topic: str) -> int:
+        return sum(any(e.topic == topic for e in entries) for entries in self._reaching.values())
+
     def _parent(self) -> Entry | None:
+        urgency = self._urgency()
+        reached = [name for name, entries in self._reaching.items() if entries]
+        if reached and self.random.random() < _MUTATING / 2:
+            (name,) = self.random.choices(reached, [urgency[name] for name in reached])
+            return self.random.choice(self._reaching[name])
         if not self.corpus or self.random.random() > _MUTATING:
             return None
         entry = self.random.choice(self.corpus)
@@ -89,17 +114,29 @@ class Explorer:
         )
         wide = parent.wide if parent else choose.chance(0.3)
         dtypes = tuple(dtype for dtype in self.target.dtypes if wide or dtype not in WIDE_DTYPES)
-        target = replace(self.target, dtypes=dtypes, partitioners=(), fixed_mesh=mesh)
+        target = replace(
+            self.target, dtypes=dtypes, partitioners=(), fixed_mesh=mesh, compiler_options=()
+        )
         # Only on such meshes can model blocks have `reduced` weights, so they get more turns there.
         typed = len(mesh.named("explicit")) == len(mesh.axes) > 1
         pairs = zip(self._topics, self._shares, strict=True)
         shares = [share * (10 if typed and "blocks" in t.name else 1) for t, share in pairs]
+        pairs = zip(self._topics, shares, strict=True)
+        shares = [share * (1 + 2 * self._passes_reached_by(t.name)) for t, share in pairs]
         count = _BATCH if mesh.size <= _LARGE_MESH else _BATCH // 4
         batch = [
             self._build(parent.topic, target, wide, self._mutant(parent.choices))
             if parent and index < count * _MUTANT_SHARE
             else self._build(topic.name, target, wide, ())
             for index, topic in enumerate(self.random.choices(self._topics, shares, k=count))
+        ]
+        accepted = self.target.compiler_options
+        options = tunings.drawn(choose, accepted, urgency=self._urgency())
+        if parent and parent.options and choose.chance(0.5):
+            options = tuple(each for each in parent.options if each in accepted)
+        batch = [
+            Candidate(case.with_options(options), entry and replace(entry, options=options))
+            for case, entry in batch
         ]
         if self.target.partitioners and choose.chance(0.2):
             other = choose.pick(self.target.partitioners)

@@ -18,9 +18,12 @@ from shardcheck_oracles.case import Case
 
 _ENTROPY_BYTES = 1 << 14
 _STEERED_CASES = 2000
-_CANDIDATES = {"programs": 20, "transforms": 16, "collectives": 8}
+_CANDIDATES = {"programs": 20, "transforms": 16, "collectives": 8, "training": 1}
 _FEW_CANDIDATES = 4
-"""For the suites that soon have little left to add."""
+"""For the suites that soon have little left to add.
+
+A forecast favours short cases of rare ops, and not the patterns that training steps are drawn for.
+"""
 _RUNNERS_UP = 12
 """How many of a topic's candidates stand again at its next turn."""
 _MOST_TRIES = 20

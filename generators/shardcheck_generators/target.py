@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from shardcheck_oracles.case import Partitioner
+from shardcheck_oracles.compiling import Options
 from shardcheck_oracles.mesh import Mesh
 from shardcheck_oracles.tensor import DTYPES, DType, Ints
 
@@ -18,3 +19,9 @@ class Target(Struct, frozen=True):
     """The only shapes that meshes may have; empty for any."""
     fixed_mesh: Mesh | None = None
     """Cases on one mesh can be compiled together."""
+    compiler_options: Options = ()
+    """Those of `tunings` that the compiler has."""
+    compiles_only: bool = False
+    """Whether only a compiler is tested, so that a plain transfer would test nothing."""
+    few_device_orders: bool = False
+    """Whether each new order of devices costs a communicator."""

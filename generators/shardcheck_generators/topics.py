@@ -4,6 +4,9 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from shardcheck_generators import tunings
 from shardcheck_generators.basics import SMALL_MESH
 from shardcheck_generators.choices import Choices
 from shardcheck_generators.steps import collectives as collective_steps
@@ -14,11 +17,13 @@ from shardcheck_generators.suites import (
     placement,
     programs,
     propagation,
+    training,
     transforms,
 )
 from shardcheck_generators.target import Target
 from shardcheck_oracles.case import Case, Suite
 from shardcheck_oracles.infer import program_types
+from shardcheck_oracles.judge import is_bitwise
 from shardcheck_oracles.laws import HEADLINE, LAWS
 
 Build = Callable[[Choices, Target], Case]
@@ -32,6 +37,7 @@ SUITE_WEIGHTS: dict[Suite, float] = {
     "programs": 54,
     "transforms": 15,
     "propagation": 3,
+    "training": 14,
 }
 
 
@@ -43,6 +49,13 @@ class Topic(NamedTuple):
     """Its share within the suite."""
 
     def case(self, choose: Choices, target: Target) -> Case:
+        case = self._of_modest_size(choose, target)
+        if is_bitwise(case) or not target.compiler_options:
+            return case
+        names = set(case.program.op_names())
+        return case.with_options(tunings.drawn(choose, target.compiler_options, names))
+
+    def _of_modest_size(self, choose: Choices, target: Target) -> Case:
         """Some shapes grow with the cube of a mesh axis, so a huge case is drawn again.
 
         In the end it takes a small mesh, even where the target wants every device.
@@ -51,7 +64,10 @@ class Topic(NamedTuple):
             case = self.build(choose, target)
             if case.mesh.size <= SMALL_MESH or _largest_bytes(case) <= _MOST_BYTES:
                 return case
-        return self.build(choose, Target(SMALL_MESH, target.dtypes, target.partitioners))
+        return self.build(
+            choose,
+            replace(target, devices=SMALL_MESH, all_devices=False, mesh_shapes=(), fixed_mesh=None),
+        )
 
 
 def _largest_bytes(case: Case) -> int:
@@ -73,6 +89,15 @@ _DERIVATIVES = {
     "jvp": 0.7,
     "jvp_of_collectives": 0.5,
     "remat": 0.7,
+}
+_TRAINING = {
+    "accumulation": 5,
+    "layers": 2.5,
+    "pipeline": 1.2,
+    "collective_matmul": 1,
+    "gathers": 1.5,
+    "optimizer": 0.7,
+    "offloading": 0.6,
 }
 
 TOPICS: tuple[Topic, ...] = (
@@ -122,6 +147,11 @@ TOPICS: tuple[Topic, ...] = (
     Topic("propagation", "sub_axes", propagation.sub_axes),
     Topic("propagation", "partial_reduce", partial(propagation.whole_dimension, "partial_reduce")),
     Topic("propagation", "sort", partial(propagation.whole_dimension, "sort")),
+    *(
+        Topic("training", name, partial(training.step, name), weight)
+        for name, weight in _TRAINING.items()
+    ),
+    Topic("training", "backward", training.backward, 1.5),
 )
 
 

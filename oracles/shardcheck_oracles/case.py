@@ -5,13 +5,17 @@ from typing import Literal, get_args
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
+from shardcheck_oracles.compiling import Options
 from shardcheck_oracles.data import Data
 from shardcheck_oracles.mesh import Mesh, Sharding
 from shardcheck_oracles.program import Program
 from shardcheck_oracles.tensor import Array, TensorType
 
-Suite = Literal["placement", "identities", "collectives", "programs", "transforms", "propagation"]
+Suite = Literal[
+    "placement", "identities", "collectives", "programs", "transforms", "propagation", "training"
+]
 SUITES: tuple[Suite, ...] = get_args(Suite)
 Partitioner = Literal["shardy", "gspmd"]
 
@@ -59,6 +63,7 @@ class Case(Struct, frozen=True, omit_defaults=True):
     law: Law | None = None
     repeats: int = 1
     """How often the compiled program is run."""
+    compiler_options: Options = ()
 
     @property
     def id(self) -> str:
@@ -67,6 +72,12 @@ class Case(Struct, frozen=True, omit_defaults=True):
     @property
     def sides(self) -> tuple["Case", ...]:
         return (self, self.law.other) if self.law else (self,)
+
+    def with_options(self, options: Options) -> "Case":
+        """Adds these to both sides, in place of any of the same names."""
+        law = self.law and replace(self.law, other=self.law.other.with_options(options))
+        merged = dict(self.compiler_options) | dict(options)
+        return replace(self, compiler_options=tuple(sorted(merged.items())), law=law)
 
     def shardings(self) -> list[Sharding]:
         annotations = [s for step in self.program.walk() for s in step.shardings if s]

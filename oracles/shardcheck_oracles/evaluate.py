@@ -8,6 +8,7 @@ from typing import assert_never
 import numpy as np
 
 from shardcheck_oracles import bounds, derivatives, layout, ops
+from shardcheck_oracles.accuracy import STANDARD, Accuracy, maybe_flushed
 from shardcheck_oracles.bounds import Value, settled
 from shardcheck_oracles.case import Case, Input
 from shardcheck_oracles.mesh import Mesh, Sharding
@@ -23,27 +24,35 @@ Lanes = Sequence[Value]
 
 
 def input_value(given: Input, mesh: Mesh) -> Value:
-    content = Value(given.content(mesh))
+    content = maybe_flushed(Value(given.content(mesh)))
     return apply(ops.Reduce(("add",), (0,)), [content])[0] if given.sharding.unreduced else content
 
 
-def case_values(case: Case) -> dict[int, Value]:
+def case_values(case: Case, accuracy: Accuracy = STANDARD) -> dict[int, Value]:
     """The right answer for every value at the top level of the case."""
     with np.errstate(all="ignore"):
         inputs = [[input_value(given, case.mesh)] for given in case.inputs]
-        scope = Lockstep(case.mesh).scope(case.program, inputs)
+        scope = Lockstep(case.mesh, accuracy=accuracy).scope(case.program, inputs)
     return {number: lanes[0] for number, lanes in scope.items()}
 
 
-def expected_outputs(case: Case) -> list[Value]:
-    values = case_values(case)
+def expected_outputs(case: Case, accuracy: Accuracy = STANDARD) -> list[Value]:
+    values = case_values(case, accuracy)
     return [values[number] for number in case.program.returns]
 
 
-def apply(op: ops.Op, operands: Sequence[Value], *, bounded: bool = True) -> list[Value]:
+def apply(
+    op: ops.Op, operands: Sequence[Value], *, bounded: bool = True, accuracy: Accuracy = STANDARD
+) -> list[Value]:
     result = op.reference(*[operand.array for operand in operands])
     arrays = several(result)
-    slack = op.slack(operands, result) if bounded else None
+    if not bounded:
+        return [Value(array) for array in arrays]
+    if isinstance(op, ops.Constant):
+        return [maybe_flushed(Value(result))]
+    slack = op.slack(operands, result)
+    if accuracy != STANDARD and not isinstance(slack, tuple):
+        slack = bounds.total(slack, accuracy.slack(op, operands, arrays[0]))
     if slack is None:
         return [Value(array) for array in arrays]
     slacks = slack if isinstance(slack, tuple) else (slack,) * len(arrays)
@@ -98,10 +107,17 @@ class Lockstep:
     With `bounded` off it computes values alone, as a backend would.
     """
 
-    def __init__(self, mesh: Mesh, manual: Sequence[str] = (), *, bounded: bool = True) -> None:
+    def __init__(
+        self,
+        mesh: Mesh,
+        manual: Sequence[str] = (),
+        *,
+        bounded: bool = True,
+        accuracy: Accuracy = STANDARD,
+    ) -> None:
         self.mesh = mesh
         self.grid = Mesh.over(map(mesh.axis, manual))
-        self.bounded = bounded
+        self.bounded, self.accuracy = bounded, accuracy
 
     def scope(self, program: Program, params: Sequence[Lanes]) -> dict[int, Lanes]:
         scope = dict(zip(program.params, params, strict=True))
@@ -120,7 +136,7 @@ class Lockstep:
             return [self._collective(op, operands)]
         if step.regions and isinstance(op, ops.AnyRegionOp):
             return self._regions(op, step.regions, operands)
-        function = partial(apply, op, bounded=self.bounded)
+        function = partial(apply, op, bounded=self.bounded, accuracy=self.accuracy)
         if not self.bounded and isinstance(op, ops.Elementwise):
             return _at_once(function, operands)
         return _lanewise(function, *operands)
@@ -149,12 +165,7 @@ class Lockstep:
             case ops.While():
                 return self._while(op, regions[0], body, operands)
             case ops.Scan():
-                carry, rows, *rest = operands
-                order = range(len(rows[0].array))[:: -1 if op.reverse else 1]
-                written = {}
-                for index in order:
-                    carry, written[index] = self.run(body, [carry, _taken(rows, index, 0), *rest])
-                return carry, _stacked([written[index] for index in sorted(order)], 0)
+                return self._scan(op, body, operands)
             case ops.Switch():
                 choices = [i if 0 <= i < len(regions) else -1 for i in _decided(operands[0])]
                 taken = sorted(set(choices))
@@ -184,6 +195,17 @@ class Lockstep:
             case _:
                 assert_never(op)
 
+    def _scan(self, op: ops.Scan, body: Program, operands: Sequence[Lanes]) -> Sequence[Lanes]:
+        carries, stacks, rest = op.parts(operands)
+        trips = range(len(stacks[0][0].array))
+        written = {}
+        for index in reversed(trips) if op.reverse else trips:
+            rows = [_taken(stack, index, 0) for stack in stacks]
+            results = self.run(body, [*carries, *rows, *rest])
+            carries, written[index] = tuple(results[: op.carries]), results[op.carries :]
+        outputs = zip(*(written[index] for index in trips), strict=True)
+        return [*carries, *(_stacked(rows_, 0) for rows_ in outputs)]
+
     def _while(
         self, op: ops.While, condition: Program, body: Program, operands: Sequence[Lanes]
     ) -> Sequence[Lanes]:
@@ -199,7 +221,8 @@ class Lockstep:
         return carries
 
     def _shard_map(self, op: ops.ShardMap, body: Program, operands: Sequence[Lanes]) -> list[Lanes]:
-        inner = Lockstep(self.mesh, self.grid.names + op.axes, bounded=self.bounded)
+        manual = self.grid.names + op.axes
+        inner = Lockstep(self.mesh, manual, bounded=self.bounded, accuracy=self.accuracy)
         local = Mesh.over(map(self.mesh.axis, op.axes))
         params = []
         for lanes, spec in zip(operands, op.in_specs, strict=True):
@@ -226,7 +249,8 @@ class Lockstep:
 
         def function(point: Value, *, bounded: bool) -> Value:
             params = [[point if i == op.wrt else value] for i, value in enumerate(arguments)]
-            return Lockstep(self.mesh, bounded=bounded).run(body, params)[0][0]
+            machine = Lockstep(self.mesh, bounded=bounded, accuracy=self.accuracy)
+            return machine.run(body, params)[0][0]
 
         if isinstance(op, ops.Grad) and any(map(self._averages_cotangents, body.walk())):
             return settled(np.zeros_like(arguments[op.wrt].array), np.array(np.inf))

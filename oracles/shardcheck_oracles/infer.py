@@ -7,6 +7,7 @@ from typing import assert_never
 
 from shardcheck_oracles import layout, ops
 from shardcheck_oracles.case import Case
+from shardcheck_oracles.compiling import is_storable
 from shardcheck_oracles.mesh import Mesh, Sharding
 from shardcheck_oracles.ops.base import others, require_alike, require_dims, several, sizes
 from shardcheck_oracles.program import Program, Step
@@ -30,6 +31,8 @@ def case_types(case: Case) -> Types:
     case.mesh.validate()
     require(case.mesh.axes and not case.mesh.named("manual"), "a case starts on a global mesh")
     require(1 <= case.repeats <= MAX_REPEATS, f"repeats must be from 1 to {MAX_REPEATS}")
+    for name, value in case.compiler_options:
+        require(is_storable(name, value), "a case cannot hold the compiler option {!r}", name)
     require(case.inputs and case.outputs, "a case needs an input and an output")
     require(len(case.program.returns) == len(case.outputs), "each output needs a sharding")
     types = program_types(case)
@@ -159,11 +162,13 @@ class _Checker:
                 require(results == operands[: op.carries], "the body changes a carry's type")
                 return results
             case ops.Scan():
-                carry, rows, *rest = operands
-                after, row = self.program(body, (carry, _without(rows, 0), *rest), mesh)
-                require_alike(carry, after)
-                require(rows.shape[0] > 0 and op.unroll > 0, "there must be a row")
-                return carry, _stacked(row, 0, rows.shape[0])
+                carries, stacks, rest = op.parts(operands)
+                rows = tuple(_without(stack, 0) for stack in stacks)
+                (trips,) = {stack.shape[0] for stack in stacks}
+                require(trips > 0 and op.unroll > 0, "there must be a row")
+                results = self.program(body, (*carries, *rows, *rest), mesh)
+                require(results[: op.carries] == carries, "the body changes a carry's type")
+                return (*carries, *(_stacked(row, 0, trips) for row in results[op.carries :]))
             case ops.Switch():
                 require(operands[:1] == (TensorType("s32", ()),), "the index must be an s32")
                 branches = {self.program(region, operands[1:], mesh) for region in regions}

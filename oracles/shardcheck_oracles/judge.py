@@ -7,6 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from shardcheck_oracles import layout, ops, propagation
+from shardcheck_oracles.accuracy import STANDARD, Accuracy
 from shardcheck_oracles.bounds import Value
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.evaluate import expected_outputs
@@ -162,12 +163,14 @@ def _judge_law(case: Case, wanted: Sequence[Value], seen: Sequence[Observation])
     return Outcome("pass")
 
 
-def judge(case: Case, observations: Sequence[Observation]) -> Outcome:
+def judge(
+    case: Case, observations: Sequence[Observation], accuracy: Accuracy = STANDARD
+) -> Outcome:
     """Takes an observation for each side of the case.
 
     Both sides of a law must equal one and the same exact value, and so each other.
     """
-    wanted = [expected_outputs(side) for side in case.sides]
+    wanted = [expected_outputs(side, accuracy) for side in case.sides]
     with np.errstate(all="ignore"):
         sides = list(map(_judge_side, case.sides, wanted, observations))
     outcome = max(sides, key=lambda side: (side.failed, side.verdict != "pass"))

@@ -36,6 +36,8 @@ class Witness(Struct, frozen=True, omit_defaults=True):
     executables: int = 0
     memory: int = 0
     """The bytes that the compiler planned for each device."""
+    passes: tuple[str, ...] = ()
+    """The GPU compiler's collective passes that changed a module."""
 
     @property
     def ops(self) -> list[str]:
@@ -43,7 +45,7 @@ class Witness(Struct, frozen=True, omit_defaults=True):
 
 
 class Failure(Struct, frozen=True):
-    verdict: Literal["error", "crash", "timeout", "unsupported", "harness"]
+    verdict: Literal["error", "crash", "timeout", "unsupported", "inconclusive", "harness"]
     message: str
 
     def outcome(self) -> "Outcome":
@@ -62,6 +64,8 @@ class Observation(Struct, frozen=True):
     note: str = ""
     texts: dict[str, str] = {}
     """The compiler's input and output by file name, where they were asked for."""
+    device_lists: frozenset[Ints] = frozenset()
+    """The ordered lists of devices that communicated."""
 
 
 class Mismatch(Struct, frozen=True):
@@ -84,6 +88,8 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     mismatch: Mismatch | None = None
     harness_failed: bool = False
     note: str = ""
+    compiler_pass: str = ""
+    """For a wrong value on a target, the pass whose output is the first to give it."""
 
     @property
     def failed(self) -> bool:
@@ -93,6 +99,8 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     def symptom(self) -> "Symptom":
         if self.verdict in ("error", "crash"):
             return Symptom(self.verdict, gist(self.detail))
+        if self.compiler_pass:
+            return Symptom(self.verdict, self.compiler_pass)
         by_rule = self.verdict == "mismatch" and self.mismatch is None
         return Symptom(self.verdict, gist(self.detail.partition(":")[0]) if by_rule else "")
 

@@ -9,6 +9,7 @@ from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case, Input
 from shardcheck_oracles.data import Stored
 from shardcheck_oracles.evaluate import input_value
+from shardcheck_oracles.infer import case_types
 from shardcheck_oracles.mesh import Axis, Mesh, Sharding
 from shardcheck_oracles.program import Program, Step
 
@@ -61,8 +62,42 @@ def _used(program: Program) -> set[int]:
     return {*program.returns, *(operand for step in program.steps for operand in step.operands)}
 
 
+def _live_carries(body: Program, carries: int, wanted: set[int]) -> set[int]:
+    """These results of a loop's body, and the carries that they come to depend on."""
+    while True:
+        used = _used(
+            without_dead_steps(replace(body, returns=picked(body.returns, sorted(wanted))))
+        )
+        needed = {index for index in range(carries) if body.params[index] in used}
+        if needed <= wanted:
+            return wanted
+        wanted = wanted | needed
+
+
+def _without_dead_carries(step: Step, op: ops.While | ops.Scan, live: set[int]) -> Step:
+    *conditions, body = step.regions
+    wanted = {index for index, result in enumerate(step.results) if result in live}
+    for condition in conditions:
+        used = _used(without_dead_steps(condition))
+        wanted |= {index for index in range(op.carries) if condition.params[index] in used}
+    kept = sorted(_live_carries(body, op.carries, wanted))
+    carried = [index for index in kept if index < op.carries]
+    params = [*carried, *range(op.carries, len(body.params))]
+    regions = [*conditions, replace(body, returns=picked(body.returns, kept))]
+    return replace(
+        step,
+        op=replace(op, carries=len(carried)),
+        operands=picked(step.operands, params),
+        results=picked(step.results, kept),
+        shardings=picked(step.shardings, kept),
+        regions=tuple(replace(r, params=picked(r.params, params)) for r in regions),
+    )
+
+
 def _without_dead_results(step: Step, live: set[int]) -> Step:
     op = step.op
+    if isinstance(op, ops.While | ops.Scan):
+        return _without_dead_carries(step, op, live)
     if not isinstance(op, ops.ShardMap | ops.Remat | ops.Vmap | ops.Switch):
         return step
     kept = [index for index, result in enumerate(step.results) if result in live]
@@ -86,7 +121,9 @@ def _without_dead_params(step: Step) -> Step:
         case ops.While():
             needed |= set(range(op.carries))
         case ops.Scan():
-            needed |= {0, 1}
+            stacks = needed & set(range(op.carries, op.carries + op.stacks)) or {op.carries}
+            needed |= set(range(op.carries)) | stacks
+            op = replace(op, stacks=len(stacks))
         case ops.Jvp() | ops.Grad():
             needed.add(op.wrt)
             op = replace(op, wrt=sorted(needed).index(op.wrt))
@@ -125,12 +162,25 @@ def pruned(case: Case) -> Case:
     return replace(case, inputs=picked(case.inputs, kept), program=program)
 
 
-def renumbered(case: Case) -> Case:
-    """Numbers the values from 0, in the order that a listing shows them."""
+def joined(cases: Sequence[Case]) -> Case:
+    """Cases on one mesh, side by side in one program."""
+    whole = renumbered(cases[0])
+    for case in cases[1:]:
+        ours, theirs = whole.program, renumbered(case, len(case_types(whole))).program
+        program = Program(
+            ours.params + theirs.params, ours.steps + theirs.steps, ours.returns + theirs.returns
+        )
+        inputs, outputs = whole.inputs + case.inputs, whole.outputs + case.outputs
+        whole = replace(whole, inputs=inputs, program=program, outputs=outputs)
+    return whole
+
+
+def renumbered(case: Case, first: int = 0) -> Case:
+    """Numbers the values in the order that a listing shows them."""
     numbers: dict[int, int] = {}
 
     def new(values: Sequence[int]) -> tuple[int, ...]:
-        return tuple(numbers.setdefault(value, len(numbers)) for value in values)
+        return tuple(numbers.setdefault(value, first + len(numbers)) for value in values)
 
     def step_(step: Step) -> Step:
         step = replace(step, results=new(step.results), operands=new(step.operands))

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from shardcheck_oracles.case import Case, Partitioner, Suite
+from shardcheck_oracles.compiling import Options
 from shardcheck_oracles.coverage import Use
 from shardcheck_oracles.outcome import Outcome, Verdict
 from shardcheck_oracles.tensor import DType
@@ -17,7 +18,7 @@ LEVELS: dict[Level, tuple[Suite, ...]] = {
     "placement": ("placement",),
     "collectives": ("collectives", "identities"),
     "programs": ("programs", "propagation"),
-    "transforms": ("transforms",),
+    "transforms": ("transforms", "training"),
 }
 """The steps that a young backend climbs, in order."""
 
@@ -41,9 +42,26 @@ class Environment(Struct, frozen=True, omit_defaults=True):
     processes: int = 1
     plugin_sha256: str | None = None
     flags: dict[str, str] = {}
+    target: str | None = None
+    """The GPU that was compiled for, where none was there and the simulator ran the result."""
+    nearest_target: str | None = None
+    """For real NVIDIA GPUs, the target that is most like them."""
+    compiler_options: Options = ()
+    """Those that were given to every compilation."""
+
+    @property
+    def name(self) -> str:
+        return f"target {self.target}" if self.target else self.platform
+
+    @property
+    def caveat(self) -> str:
+        """What every report of a target must say."""
+        if not self.target:
+            return ""
+        return f"XLA's compiler for {self.target} was tested, in simulation. No hardware was."
 
     def __str__(self) -> str:
-        return f"jax {self.jax}, {self.platform}, {self.partitioner}"
+        return f"jax {self.jax}, {self.name}, {self.partitioner}"
 
 
 class Result(Struct, frozen=True, omit_defaults=True):
@@ -89,6 +107,8 @@ class Finding(Struct, frozen=True):
     """The catalogue's title for a known fault."""
     shrink_seconds: float = 0.0
     waiver: str | None = None
+    stock_gpu: Trial = "not run"
+    """On real GPUs, what the case gives on the nearest target."""
 
     @property
     def blame(self) -> Blame:
@@ -138,6 +158,7 @@ class FindingEntry(Struct, frozen=True):
     blame: Blame
     simulated: bool
     waiver: str | None
+    compiler_pass: str | None = None
 
 
 class Summary(Struct, kw_only=True):
@@ -154,6 +175,8 @@ class Summary(Struct, kw_only=True):
     screened: int = 0
     drifted: int = 0
     """Cases that failed in simulation, and passed on the built-in CPU backend that it imitates."""
+    screened_passes: dict[str, int] = {}
+    """How many screened modules each collective pass changed."""
     findings: list[FindingEntry] = []
     waivers: tuple[Waiver, ...] = ()
     notes: list[str] = []

@@ -98,6 +98,7 @@ class Diff:
             "A: {}\nB: {}\n".format(*self.environments)
             + f"{plural(len(self.shared), 'case')} in both, "
             + "{} only in A, {} only in B".format(*self.alone),
+            "\n".join(dict.fromkeys(each.caveat for each in self.environments if each.caveat)),
             *(table(self._verdicts(kind)) for kind in kinds),
             *self._measure("collectives", "collectives"),
             *self._measure("bytes moved on each device", "moved"),

@@ -67,6 +67,8 @@ def junit(report: Report) -> str:
     whole = ElementTree.SubElement(suite, "testcase", classname="shardcheck", name="verdict")
     if status:
         ElementTree.SubElement(whole, "error" if status == 3 else "failure", message=reason)
+    if caveat := report.summary.environment.caveat:
+        ElementTree.SubElement(whole, "system-out").text = text.printable(caveat)
     suite.set("tests", str(len(suite)))
     for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
         suite.set(attribute, str(len(suite.findall(f"*/{tag}"))))
@@ -81,6 +83,7 @@ def json(report: Report) -> str:
     content = msgspec.to_builtins(report.summary) | {
         "status": status,
         "reason": reason,
+        "caveat": report.summary.environment.caveat or None,
         "counts": dict(report.counts),
         "tables": {
             name: [dict(zip(shown.headers, row, strict=True)) for row in shown.rows]

@@ -1,6 +1,7 @@
 """One finding, as text that needs no further explanation."""
 
 from shardcheck_oracles import coverage
+from shardcheck_oracles.compiling import PARTITIONER
 from shardcheck_oracles.run import Blame, Environment, Finding
 from shardcheck_reports.listing import case_lines
 
@@ -30,7 +31,7 @@ def title(finding: Finding) -> str:
 def backend(finding: Finding, environment: Environment) -> str:
     ran = [each.partitioner for each in finding.outcome.witnesses if each.partitioner]
     partitioner = ran[0] if ran else finding.case.partitioner or environment.partitioner
-    return f"jax {environment.jax}, {environment.platform}, {partitioner}"
+    return f"jax {environment.jax}, {environment.name}, {partitioner}"
 
 
 def evidence(finding: Finding, environment: Environment) -> list[str]:
@@ -44,10 +45,15 @@ def evidence(finding: Finding, environment: Environment) -> list[str]:
     trials = {
         "unsharded on this backend": finding.unsharded,
         "on built-in CPU": "not run" if environment.builtin_cpu else finding.builtin_cpu,
+        "compiled for the nearest target, and simulated": finding.stock_gpu,
         "XLA's partitioned program, simulated": finding.partitioned,
     }
     lines += [f"{name}: {trial}" for name, trial in trials.items() if trial != "not run"]
-    return [*lines, f"blame   {BLAMES[finding.blame]}"]
+    if name := finding.outcome.compiler_pass:
+        earlier = ", or what comes before it" if name == PARTITIONER else ""
+        lines.append(f"pass    {name}{earlier}")
+    lines.append(f"blame   {BLAMES[finding.blame]}")
+    return [*lines, environment.caveat] if environment.caveat else lines
 
 
 def finding_lines(finding: Finding, environment: Environment) -> list[str]:

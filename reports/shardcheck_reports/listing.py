@@ -7,6 +7,7 @@ import numpy as np
 
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case
+from shardcheck_oracles.compiling import option_text
 from shardcheck_oracles.infer import Types, case_types
 from shardcheck_oracles.mesh import Sharding
 from shardcheck_oracles.program import Program
@@ -89,7 +90,8 @@ def _side_lines(case: Case) -> list[str]:
         for code, sharding, rest in rows
     ]
     how = [] if case.execution == "jit" else [f"run as  {case.execution.replace('_', ' ')}"]
-    return [f"mesh    {case.mesh}", *how, *lines]
+    options = [f"option  {option_text(*option)}" for option in case.compiler_options]
+    return [f"mesh    {case.mesh}", *how, *options, *lines]
 
 
 def case_lines(case: Case) -> list[str]:

@@ -37,6 +37,7 @@ class Report:
         self.harness_failures: list[str] = []
         self.topics: dict[tuple[str, str], Counts] = defaultdict(Counter)
         self.unclaimed: Counter[str] = Counter()
+        self.passes: Counter[str] = Counter()
         self.sharded_verdicts = 0
 
     def add(self, result: Result) -> None:
@@ -51,6 +52,7 @@ class Report:
         if verdict == "pass" or outcome.failed:
             self.sharded_verdicts += outcome.sharded
             self.collectives.update({op for each in outcome.witnesses for op in each.ops})
+            self.passes.update({name for each in outcome.witnesses for name in each.passes})
             self.partitioners.update({w.partitioner for w in outcome.witnesses if w.partitioner})
         elif outcome.harness_failed:
             self.harness_failures.append(f"case {result.id}: {outcome.detail}")

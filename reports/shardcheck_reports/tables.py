@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from shardcheck_oracles import coverage
+from shardcheck_oracles.compiling import COLLECTIVE_PASSES
 from shardcheck_oracles.laws import LAWS, ROUTES
 from shardcheck_oracles.outcome import FAILURES, VERDICTS
 from shardcheck_oracles.run import LEVELS, NOT_CLAIMED
@@ -69,6 +70,18 @@ def covered(report: Report) -> Table:
     return Table(["coverage", "tested", "not tested"], rows)
 
 
+def passes(report: Report) -> Table:
+    """The GPU compiler's collective passes. A hunt counts a pack of cases as one module."""
+    changes = report.passes + Counter(report.summary.screened_passes)
+    rows: list[list[object]] = [
+        [name, changes[name]] for name in COLLECTIVE_PASSES if changes[name]
+    ]
+    idle = [name for name in COLLECTIVE_PASSES if not changes[name]]
+    if idle and (rows or report.summary.environment.target):
+        rows.append([f"never changed one: {', '.join(idle)}", 0])
+    return Table(["collective pass", "modules changed"], rows)
+
+
 def reasons(report: Report) -> Table:
     common = Counter(report.reasons).most_common(_REASONS_SHOWN)
     return Table(["not judged", "cases", "reason"], [[v, n, why] for (v, why), n in common])
@@ -111,5 +124,5 @@ def waivers(report: Report) -> Table:
 
 
 def everything(report: Report) -> dict[str, Table]:
-    makers = (levels, waivers, suites, laws, covered, reasons)
+    makers = (levels, waivers, suites, laws, covered, passes, reasons)
     return {make.__name__: make(report) for make in makers}

@@ -60,14 +60,14 @@ def verdict(report: Report) -> str:
     work = f"{plural(report.counts.total(), 'case')}{screened} in {summary.seconds:.0f} s"
     work += f" ({summary.drifted} failed in simulation alone)" if summary.drifted else ""
     stopped = "" if summary.complete else ", stopped early"
-    return f"{_OUTCOMES[status]}: {reason}. {work}{stopped}."
+    return f"{_OUTCOMES[status]}: {reason}. {work}{stopped}. {summary.environment.caveat}".strip()
 
 
 def body(report: Report) -> str:
     shown = [tables.suites(report), tables.laws(report), tables.reasons(report)]
     if report.summary.command not in ("replay", "check"):
         shown.append(tables.covered(report))
-    shown.append(tables.waivers(report))
+    shown += [tables.passes(report), tables.waivers(report)]
     levels = table(tables.levels(report)) if report.summary.command == "qualify" else ""
     parts = [
         *map(table, shown),

@@ -98,6 +98,34 @@ def verify_on_one_thread() -> None:
     JaxIrContext.set_thread_pool = lambda context, _: context.enable_multithreading(False)
 
 
+def load_plugins() -> None:
+    """Loads their libraries, which takes a second, and starts none of them."""
+    from jax._src import xla_bridge
+
+    xla_bridge._discover_and_register_pjrt_plugins()
+
+
+@contextlib.contextmanager
+def on_cpu_alone(devices: int) -> Iterator[None]:
+    """Keeps JAX off the accelerators, and leaves it as it was: with no backend started."""
+    from jax._src import xla_bridge
+    from jax.extend.backend import clear_backends
+
+    if xla_bridge.backends_are_initialized():
+        yield
+        return
+    wanted = {"jax_platforms": "cpu", "jax_num_cpu_devices": devices}
+    before = {name: jax.config.values[name] for name in wanted}
+    for name, value in wanted.items():
+        jax.config.update(name, value)
+    try:
+        yield
+    finally:
+        clear_backends()
+        for name, value in before.items():
+            jax.config.update(name, value)
+
+
 def can_transform_modules() -> bool:
     try:
         import jax.extend.xla

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import dis
+import tempfile
 import traceback
 import zlib
 from pathlib import Path
@@ -11,19 +12,26 @@ from typing import Any
 import jax
 from msgspec.structs import replace
 
+from shardcheck import platforms
 from shardcheck.backend import compat, propagation, runtime
+from shardcheck.backend.dumps import Dump
 from shardcheck.hlo import witness
 from shardcheck.lowering import shardy
 from shardcheck.lowering.source import case_source, needs_x64
+from shardcheck.simulation import SimulatorError
 from shardcheck_oracles.case import Case, Partitioner
+from shardcheck_oracles.compiling import Options, is_storable
 from shardcheck_oracles.infer import Types, case_types, program_types
+from shardcheck_oracles.mesh import Mesh
 from shardcheck_oracles.outcome import Buffers, Communication, Failure, Observation, Witness
+from shardcheck_oracles.rewrite import picked
 from shardcheck_oracles.run import Environment
-from shardcheck_oracles.tensor import NUMPY
+from shardcheck_oracles.tensor import NUMPY, Ints
 
 _SOURCE_NAME = "<case>"
 _OWN_CODE = (_SOURCE_NAME, str(Path(__file__).parents[1]))
 _LONGEST_MESSAGE = 2000
+_NO_SUCH_OPTION = "INVALID_ARGUMENT: No such compile option"
 _REFUSALS = (NotImplementedError, ValueError, TypeError, RuntimeError)
 
 
@@ -33,9 +41,11 @@ def partitioner_of(case: Case, environment: Environment) -> Partitioner:
     return case.partitioner or environment.partitioner
 
 
-def load(case: Case, types: Types) -> dict[str, Any]:
+def load(case: Case, types: Types, environment: Environment) -> dict[str, Any]:
     namespace = {**vars(compat), **vars(runtime), "base64": base64, "zlib": zlib}
     exec(compile(case_source(case, types), _SOURCE_NAME, "exec"), namespace)
+    given = environment.compiler_options  # Those that a case can hold are in it already.
+    namespace["options"] |= {name: value for name, value in given if not is_storable(name, value)}
     return namespace
 
 
@@ -68,9 +78,11 @@ def failure_of(error: Exception) -> Failure:
     message = f"{type(error).__name__}: {error}".strip()[:_LONGEST_MESSAGE]
     if isinstance(error, MemoryError):
         return Failure("harness", "the worker ran out of memory")
+    if isinstance(error, SimulatorError):
+        return error.failure
     if isinstance(error, jax.errors.JaxRuntimeError):
         text = str(error)[:_LONGEST_MESSAGE]
-        refused = text.startswith(("UNIMPLEMENTED", "RESOURCE_EXHAUSTED"))
+        refused = text.startswith(("UNIMPLEMENTED", "RESOURCE_EXHAUSTED", _NO_SUCH_OPTION))
         return Failure("unsupported" if refused else "error", text)
     if type(error).__name__ == "MLIRError" or "verifier errors" in message:
         return Failure("error", " ".join(message.splitlines()[:3]) + "\n" + message)
@@ -103,7 +115,7 @@ def _compiled_text(executable: Any) -> str:
         return ""
 
 
-def _planned_memory(executable: Any) -> int:
+def planned_memory(executable: Any) -> int:
     try:
         plan = executable.get_compiled_memory_stats()
     except jax.errors.JaxRuntimeError:
@@ -112,13 +124,20 @@ def _planned_memory(executable: Any) -> int:
     return int(held + plan.temp_size_in_bytes)
 
 
-def _witness(log: runtime.Log, partitioner: Partitioner, devices: int) -> Witness:
+def _witnessed(
+    seen: Observation, log: runtime.Log, partitioner: Partitioner, mesh: Mesh
+) -> Observation:
     executables = [executable for _, executable in log if executable]
     found: list[Communication] = []
-    for executable in executables:
-        found += witness.collectives(_compiled_text(executable), devices)
-    memory = max(map(_planned_memory, executables), default=0)
-    return Witness(partitioner if log else None, tuple(found), len(executables), memory)
+    device_lists: set[Ints] = set()
+    for text in map(_compiled_text, executables):
+        found += witness.collectives(text, mesh.size)
+        device_lists.update(
+            picked(mesh.devices, group) for group in witness.groups(text, mesh.size)
+        )
+    memory = max(map(planned_memory, executables), default=0)
+    ran = Witness(partitioner if log else None, tuple(found), len(executables), memory)
+    return replace(seen, witness=ran, device_lists=frozenset(device_lists))
 
 
 def _texts(log: runtime.Log) -> dict[str, str]:
@@ -144,7 +163,9 @@ def lowered_texts(case: Case, environment: Environment) -> dict[str, str]:
     types, log = case_types(case), _StoppingLog()
     configure(partitioner_of(case, environment), x64=needs_x64(types))
     with contextlib.suppress(_LoweredError):
-        load(case, types)["run"]([given.content(case.mesh) for given in case.inputs], log)
+        load(case, types, environment)["run"](
+            [given.content(case.mesh) for given in case.inputs], log
+        )
     return _texts(log)
 
 
@@ -159,18 +180,27 @@ def plan(case: Case, environment: Environment) -> Observation:
     types, partitioner = program_types(case, limited=False), partitioner_of(case, environment)
     configure(partitioner, x64=needs_x64(types))
     try:
-        namespace = load(case, types)
+        namespace = load(case, types, environment)
         with jax.set_mesh(namespace["mesh"]):
             jitted = jax.jit(namespace["program"], out_shardings=tuple(namespace["out_shardings"]))
             lowered = jitted.lower(*abstract_arguments(case, namespace))
-            log = [(lowered, lowered.compile().runtime_executable())]
+            log = [(lowered, lowered.compile(namespace["options"]).runtime_executable())]
     except Exception as error:
         return Observation(failure=failure_of(error))
-    return Observation(witness=_witness(log, partitioner, case.mesh.size))
+    return _witnessed(Observation(), log, partitioner, case.mesh)
 
 
-def observe(
-    case: Case, environment: Environment, with_texts: bool = False, **stand_ins: Any
+def observe(case: Case, environment: Environment, with_texts: bool = False) -> Observation:
+    if platforms.of(environment).compiler != "gpu":
+        return run_side(case, environment, with_texts)
+    with tempfile.TemporaryDirectory() as folder:
+        dump = Dump(folder)
+        seen = run_side(case, environment, with_texts, tuple(dump.options().items()))
+        return replace(seen, witness=replace(seen.witness, passes=dump.changing_passes()))
+
+
+def run_side(
+    case: Case, environment: Environment, with_texts: bool, dumping: Options = (), **stand_ins: Any
 ) -> Observation:
     """`stand_ins` take the place of functions of `runtime`."""
     types = case_types(case)
@@ -180,8 +210,9 @@ def observe(
     configure(partitioner, x64=needs_x64(types))
     log: runtime.Log = []
     try:
-        namespace = load(case, types)
+        namespace = load(case, types, environment)
         namespace.update(stand_ins)
+        namespace["options"] = dict(dumping) | namespace["options"]
         inputs = [given.content(case.mesh) for given in case.inputs]
         runs = [tuple(namespace["run"](inputs, log))]
         for _ in range(case.repeats - 1):
@@ -196,4 +227,4 @@ def observe(
     except Exception as error:
         seen = Observation(failure=failure_of(error))
     texts = _texts(log) if with_texts else {}
-    return replace(seen, witness=_witness(log, partitioner, case.mesh.size), texts=texts)
+    return _witnessed(replace(seen, texts=texts), log, partitioner, case.mesh)

@@ -4,7 +4,7 @@ Slices come from JAX's own index maps, never from the oracle, or a fault could c
 """
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -48,10 +48,15 @@ def put(value: Any, sharding: Any, how: str = "device_put") -> Any:
 
 
 def jit_call(
-    function: Any, args: Sequence[Any], shardings: Sequence[Any], log: Log, donate: Any = ()
+    function: Any, args: Any, shardings: Any, log: Log, options: Any, donate: Any = ()
 ) -> Any:
     with jax.set_mesh(shardings[0].mesh):
-        jitted = jax.jit(function, out_shardings=tuple(shardings), donate_argnums=donate)
+        jitted = jax.jit(
+            function,
+            out_shardings=tuple(shardings),
+            donate_argnums=donate,
+            compiler_options=options,
+        )
         lowered = jitted.lower(*args)
         log.append((lowered, None))
         compiled = lowered.compile()
@@ -100,6 +105,15 @@ def like(x: Any, model: Any) -> Any:
     """Gives `x` the explicit sharding of `model`, as carries and tangents need."""
     spec = jax.typeof(model).sharding.spec
     return x if jax.typeof(x).sharding.spec == spec else jax.sharding.reshard(x, spec)
+
+
+def scan(body: Any, carries: Any, stacks: Any, rest: Any, reverse: bool, unroll: int) -> Any:
+    def step(old: Any, rows: Any) -> Any:
+        results = body(*old, *rows, *rest)
+        return tuple(map(like, results, old)), results[len(old) :]
+
+    carries, written = lax.scan(step, carries, stacks, reverse=reverse, unroll=unroll)
+    return (*carries, *written)
 
 
 def gradient(function: Callable[[Any], Any], x: Any, cotangent: Any) -> Any:
@@ -161,7 +175,8 @@ def localizing_passes() -> str:
     )
 
 
-def compile_module(mesh: Any, text: str, overrides: Iterable[tuple[str, str]] = ()) -> Any:
+def module_settings(mesh: Any, overrides: Any) -> tuple[Any, Any]:
+    """The devices and the options that a client compiles a module with."""
     from jax.extend.backend import get_compile_options
     from jaxlib.xla_client import DeviceList
 
@@ -169,14 +184,18 @@ def compile_module(mesh: Any, text: str, overrides: Iterable[tuple[str, str]] = 
     options = get_compile_options(1, len(devices), np.array([[device.id for device in devices]]))
     options.executable_build_options.use_spmd_partitioning = True
     options.executable_build_options.use_shardy_partitioner = True
-    options.env_option_overrides = list(overrides)
+    options.env_option_overrides = list(overrides.items())
+    return DeviceList(devices), options
+
+
+def compile_module(mesh: Any, text: str, overrides: Any) -> Any:
     with jax.set_mesh(mesh):
-        return devices[0].client.compile_and_load(text, DeviceList(devices), options)
+        return mesh.devices.flat[0].client.compile_and_load(text, *module_settings(mesh, overrides))
 
 
-def module_call(mesh: Any, text: str, args: Iterable[Any], log: Log) -> list[dict[int, Any]]:
+def module_call(mesh: Any, text: str, args: Any, log: Log, options: Any) -> list[dict[int, Any]]:
     log.append((text, None))
-    executable = compile_module(mesh, text)
+    executable = compile_module(mesh, text, options)
     log[-1] = (text, executable)
     outputs = executable.execute_sharded(list(args)).disassemble_into_single_device_arrays()
     index = {device: i for i, device in enumerate(jax.devices())}

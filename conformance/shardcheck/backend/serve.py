@@ -11,15 +11,17 @@ import select
 import signal
 import socket
 import sys
+import tempfile
 import traceback
 from multiprocessing.connection import Connection
 
 import jax
 from jax.interpreters.mlir import make_ir_context
 
-from shardcheck.backend import compat
+from shardcheck.backend import compat, start
+from shardcheck.options import TARGET_VARIABLE
 
-_PRELOADED = ("execute", "probe", "screen", "start")
+_PRELOADED = ("attribution", "execute", "probe", "screen", "target")
 
 
 def _serve(connection: Connection) -> None:
@@ -28,7 +30,9 @@ def _serve(connection: Connection) -> None:
         try:
             name, args = connection.recv()
         except EOFError:
-            return
+            return None
+        if name == "leave":
+            return start.leave()
         module, _, function = name.partition(".")
         try:
             call = getattr(importlib.import_module(f"shardcheck.backend.{module}"), function)
@@ -40,10 +44,13 @@ def _serve(connection: Connection) -> None:
 def _supervise(control: socket.socket, channel: int, log: int) -> None:
     """Runs one server until it ends, or until the parent writes to `control` or dies."""
     ended, held = os.pipe()
+    scratch = tempfile.TemporaryDirectory(prefix="shardcheck-worker-", ignore_cleanup_errors=True)
     server = os.fork()
     if server == 0:
         try:
             control.close()
+            # A server that aborts cannot remove what it and the compiler wrote.
+            tempfile.tempdir = os.environ["TMPDIR"] = scratch.name
             os.dup2(log, 1)
             os.dup2(log, 2)
             _serve(Connection(channel))
@@ -55,6 +62,7 @@ def _supervise(control: socket.socket, channel: int, log: int) -> None:
     os.close(ended)
     os.kill(server, signal.SIGKILL)
     status = os.waitstatus_to_exitcode(os.waitpid(server, 0)[1])
+    scratch.cleanup()
     control.recv(1)
     control.sendall(b"%d\n" % status)
 
@@ -68,6 +76,8 @@ def main() -> None:
         importlib.import_module(f"shardcheck.backend.{module}")
     compat.can_transform_modules()  # It imports the hook.
     compat.verify_on_one_thread()
+    if os.environ.get(TARGET_VARIABLE):
+        compat.load_plugins()
     make_ir_context()  # The first one loads MLIR's dialects, and starts no thread.
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)  # Tracing makes many objects, and few of them are cycles.

@@ -7,7 +7,7 @@ import click
 from msgspec.structs import replace
 
 from shardcheck.cli.shared import Settings, with_settings
-from shardcheck.options import MAX_RUNNABLE_CPU_DEVICES
+from shardcheck.options import MAX_RUNNABLE_CPU_DEVICES, MAX_TARGET_DEVICES
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -51,7 +51,10 @@ def check(settings: Settings, path: Path, memory: float) -> int:
         context = Context(checkers[0], int(memory * 2**30), note)
         session.spread(checkers, workload.cases(context), session.check)
 
-    devices = min(workload.devices, MAX_RUNNABLE_CPU_DEVICES)
+    devices = min(
+        workload.devices,
+        MAX_TARGET_DEVICES if settings.backend.target else MAX_RUNNABLE_CPU_DEVICES,
+    )
     backend = replace(settings.backend, cpu_devices=devices)
     # The budget is for all processes together, and an idle worker takes a part of it.
     workers = max(1, int(memory // 2))

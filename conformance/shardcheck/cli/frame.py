@@ -14,8 +14,8 @@ from shardcheck import store
 from shardcheck.backends import Backend
 from shardcheck.checker import Checker
 from shardcheck.cli.shared import Settings
-from shardcheck.group import AnyWorker
 from shardcheck.session import Session
+from shardcheck.worker import Channel
 from shardcheck_reports import text
 from shardcheck_reports.report import Report
 
@@ -63,7 +63,7 @@ def conduct(
     command: str,
     work: Work,
     *,
-    first: AnyWorker | None = None,
+    first: Channel | None = None,
     seed: int | None = None,
     cases: int | None = None,
     seconds: float | None = None,

@@ -21,6 +21,10 @@ def qualify(settings: Settings, resume: bool) -> int:
     from shardcheck.qualification import bundle, mustpass
     from shardcheck.session import Session
 
+    if settings.backend.target:
+        raise UsageError(
+            "a target has no hardware, so it cannot be qualified; use: shardcheck run --target"
+        )
     if resume and not settings.out:
         raise UsageError("--resume needs the bundle's folder as --out")
     folder, vendor = settings.out or store.default_folder(), settings.profile

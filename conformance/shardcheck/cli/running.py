@@ -17,6 +17,7 @@ from shardcheck.cli.shared import (
 )
 from shardcheck.group import new_worker
 from shardcheck.options import MAX_RUNNABLE_CPU_DEVICES
+from shardcheck_oracles.compiling import is_storable
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from shardcheck.session import Session
 
 DEFAULT_CASES, DEFAULT_SECONDS = 1000, 75
+TARGET_SECONDS = 240
+"""The GPU compiler takes longer over a case."""
 HUNT_SECONDS = 600
 
 
@@ -33,7 +36,8 @@ HUNT_SECONDS = 600
 @click.option(
     "--cases",
     type=click.IntRange(1),
-    help=f"Run this many. [default: {DEFAULT_CASES}, or what fits in {DEFAULT_SECONDS} s]",
+    help=f"Run this many. [default: {DEFAULT_CASES}, or what fits in {DEFAULT_SECONDS} s "
+    f"({TARGET_SECONDS} s on a target)]",
 )
 @click.option("--seconds", type=SECONDS, help="Run for this long.")
 @click.option("--seed", type=int, default=0, show_default=True, help="Another gives other cases.")
@@ -53,7 +57,10 @@ def run(
     from shardcheck_generators import stream, topics
 
     if not (cases or seconds):
-        cases, seconds = DEFAULT_CASES, DEFAULT_SECONDS
+        cases, seconds = (
+            DEFAULT_CASES,
+            TARGET_SECONDS if settings.backend.target else DEFAULT_SECONDS,
+        )
     index, count = shard
 
     def work(session: "Session", checkers: "Sequence[Checker]") -> None:
@@ -79,7 +86,8 @@ def run(
 def hunt(settings: Settings, seconds: float, seed: int | None, corpus: Path | None) -> int:
     """Searches for faults: screens in simulation, and confirms on the backend."""
     backend, devices = settings.backend, settings.backend.devices
-    if devices and devices > MAX_RUNNABLE_CPU_DEVICES:  # An accelerator need not have so many.
+    if devices and devices > MAX_RUNNABLE_CPU_DEVICES and not backend.target:
+        # An accelerator need not have so many.
         backend = replace(backend, devices=None, cpu_devices=devices)
     first = new_worker(backend)
     from shardcheck import hunting
@@ -109,8 +117,10 @@ def replay(settings: Settings, path: Path) -> int:
 
     if (path / "case.json").is_file():
         path /= "case.json"
+    options = dict(settings.backend.compiler_options)
     if path.is_dir():
-        store.read_summary(path)
+        earlier = store.read_summary(path).environment.compiler_options
+        options = {name: value for name, value in earlier if is_storable(name, value)} | options
         sizes = [result.case.devices_needed for result in store.read_results(path)]
         stored = (
             formats.validated(r.case, f"case {r.id} of {path}") for r in store.read_results(path)
@@ -118,7 +128,10 @@ def replay(settings: Settings, path: Path) -> int:
     else:
         case = formats.parse_case(formats.read_text(path), path)
         sizes, stored = [case.devices_needed], (each for each in [case])
-    backend = replace(settings.backend, cpu_devices=max([*sizes, settings.backend.cpu_devices]))
+    devices = max([*sizes, settings.backend.cpu_devices])
+    backend = replace(
+        settings.backend, cpu_devices=devices, compiler_options=tuple(options.items())
+    )
     return frame.conduct(
         settings._replace(backend=backend),
         "replay",

@@ -46,7 +46,7 @@ def selftest(
         raise UsageError(f"there is no fault {min(unknown)!r}; there are: {', '.join(everything)}")
     names, suites = names or everything, suites or SUITES
     with Backend(settings.backend) as stock:
-        if stock.exclusive:
+        if stock.exclusive or stock.environment.target:
             raise UsageError("selftest runs two backends side by side, so it needs --platform cpu")
         if against == "run":
             part = slice(0, cases or DEFAULT_CASES, 1)

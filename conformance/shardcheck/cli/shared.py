@@ -8,17 +8,26 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 from msgspec.structs import replace
 
-from shardcheck.options import DEFAULT_CPU_DEVICES, DEFAULT_TIMEOUT, BackendOptions
+from shardcheck import gpus
+from shardcheck.options import DEFAULT_CPU_DEVICES, DEFAULT_TIMEOUT, BackendOptions, compiler_option
 
 if TYPE_CHECKING:
     from shardcheck.profile import Profile
 
 _BACKEND_FLAGS = (
     "platform", "plugin", "devices", "partitioner", "timeout",
-    "processes", "coordinator", "planted",
+    "processes", "coordinator", "planted", "target", "compiler_options",
 )  # fmt: skip
 MAX_DEVICES = 4096
-SUITES = ("placement", "identities", "collectives", "programs", "transforms", "propagation")
+SUITES = (
+    "placement",
+    "identities",
+    "collectives",
+    "programs",
+    "transforms",
+    "propagation",
+    "training",
+)
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
@@ -36,6 +45,19 @@ class Settings(NamedTuple):
 _OPTIONS = (
     click.option("--platform", help="cpu, cuda, tpu and so on. [default: the accelerator, if any]"),
     click.option("--plugin", type=FILE, help="A PJRT library, or JAX's JSON file for one."),
+    click.option(
+        "--target",
+        type=click.Choice(list(gpus.TARGETS), case_sensitive=False),
+        help="Compile for GPUs that are not there, and simulate the result.",
+    ),
+    click.option(
+        "--compiler-option",
+        "compiler_options",
+        metavar="KEY=VALUE",
+        multiple=True,
+        callback=lambda context, parameter, texts: tuple(dict(map(compiler_option, texts)).items()),
+        help="Give XLA this option in every compilation. May be repeated.",
+    ),
     click.option(
         "--devices",
         type=click.IntRange(1, MAX_DEVICES),
@@ -66,9 +88,16 @@ _OPTIONS = (
         "--profile", type=FILE, help="A backend's profile: how to start it, and its claims."
     ),
     click.option(
-        "--processes", type=click.IntRange(1, 64), help="Share the devices among processes."
+        "--processes",
+        type=click.IntRange(1, MAX_DEVICES),
+        help="Share the devices among processes.",
     ),
     click.option("--coordinator", metavar="HOST:PORT", help="On a cluster, where rank 0 listens."),
+    click.option(
+        "--rank",
+        type=click.IntRange(0),
+        help="This host's, on a cluster. [default: the launcher's]",
+    ),
     click.option("--plant", "planted", hidden=True),
 )
 
@@ -86,15 +115,13 @@ def with_settings(command: Callable[..., int]) -> Callable[..., int]:
             backend = profile.backend_options(path.parent)
         flags = {name: given.pop(name) for name in _BACKEND_FLAGS}
         backend = replace(backend, **{name: value for name, value in flags.items() if value})
-        if backend.coordinator:
+        if (rank := given.pop("rank")) is not None or backend.coordinator:
             from shardcheck import cluster
 
-            rank, count = cluster.place_from_launcher()
-            backend = replace(backend, processes=count)
+            backend, rank = cluster.placed(backend, rank)
             if rank:
                 return cluster.follow(backend, rank)
-        if (backend.devices or backend.cpu_devices) % backend.processes:
-            raise click.UsageError("--devices must be a multiple of the number of processes")
+        backend.validate()
         workers, strict, out = (given.pop(name) for name in ("workers", "strict", "out"))
         return command(Settings(backend, profile, workers, strict, out), **given)
 

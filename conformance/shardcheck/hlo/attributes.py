@@ -104,12 +104,10 @@ def access_numbers(i: Instruction) -> tuple[Ints, Ints, Ints, Ints, Ints]:
     return within, collapsed, indexed, batching, tuple(d - (d > vector_dim) for d in index_batching)
 
 
-def lapack_solve(i: Instruction) -> ops.TriangularSolve:
-    letters = {key: chr(int(code)) for key, code in re.findall(r"(\w+) = (\d+)", i.attributes)}
-    if letters["trans_x"] == "C":
-        raise UnreadableError("a solve with the adjoint")
-    wanted = (("side", "L"), ("uplo", "L"), ("diag", "U"), ("trans_x", "T"))
-    return ops.TriangularSolve(*(letters[key] == letter for key, letter in wanted))
+def known_trip_count(loop: Instruction) -> int | None:
+    """The runtime trusts this, and then never evaluates the loop's condition."""
+    found = re.search(r'"known_trip_count":\{(?:"n":"(\d+)")?\}', loop.attributes)
+    return int(found[1] or 0) if found else None
 
 
 def _slice(i: Instruction) -> ops.Slice:

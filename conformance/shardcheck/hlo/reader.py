@@ -4,14 +4,8 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shardcheck.hlo import attributes
-from shardcheck.hlo.text import (
-    Instruction,
-    UnreadableError,
-    computations,
-    leaves_before,
-    replica_groups,
-)
+from shardcheck.hlo import attributes, collectives, libraries
+from shardcheck.hlo.text import Instruction, UnreadableError, computations, elements
 from shardcheck_oracles import ops
 from shardcheck_oracles.bounds import Combiner
 from shardcheck_oracles.ops.base import others, sizes
@@ -28,6 +22,20 @@ class Held(NamedTuple):
     numbers: Ints
     types: tuple[TensorType, ...]
     origin: Instruction | None = None
+
+    def element(self, index: int) -> "Held":
+        assert self.origin
+        shape, leaves = elements(self.origin.shape)[index]
+        origin = self.origin._replace(shape=shape, opcode="get-tuple-element")
+        return Held(self.numbers[leaves], self.types[leaves], origin)
+
+
+def _named(scope: dict[str, Held], name: str) -> Held:
+    """Recent dumps write `tuple#1` in place of an instruction that takes an element."""
+    if name in scope:
+        return scope[name]
+    whole, _, index = name.rpartition("#")
+    return _named(scope, whole).element(int(index)) if whole else scope[name]
 
 
 class ModuleReader:
@@ -49,7 +57,7 @@ class ModuleReader:
     def region(self, name: str) -> Program:
         params, body = self.parameters(name), self.body()
         returns = body.inline(name, params).numbers
-        return Program(_flat(params), tuple(body.steps), returns)
+        return Program(flat(params), tuple(body.steps), returns)
 
     def body(self) -> "Body":
         return Body(self)
@@ -71,7 +79,7 @@ class ModuleReader:
         return attributes.COMBINERS.get(op.opcode) if op else None
 
 
-def _flat(values: Sequence[Held]) -> Ints:
+def flat(values: Sequence[Held]) -> Ints:
     return tuple(number for value in values for number in value.numbers)
 
 
@@ -85,15 +93,20 @@ class Body:
     def inline(self, name: str, params: Sequence[Held]) -> Held:
         scope: dict[str, Held] = {}
         root = None
-        for i in self.module.computations[name.lstrip("%")]:
+        for i in self.instructions(name.lstrip("%")):
             if i.opcode == "parameter":
                 operands = [params[int(i.operands)]]
+            elif i.opcode == "constant":
+                operands = []
             else:
-                operands = [] if i.opcode == "constant" else [scope[x] for x in i.operand_names()]
+                operands = [_named(scope, name) for name in i.operand_names()]
             scope[i.name] = Held(self.value(i, operands), i.types, i)
             root = scope[i.name] if i.is_root else root
         assert root is not None
         return root
+
+    def instructions(self, name: str) -> Sequence[Instruction]:
+        return self.module.computations[name]
 
     def value(self, i: Instruction, operands: Sequence[Held]) -> Ints:
         if i.opcode == "parameter":
@@ -101,7 +114,7 @@ class Body:
         if i.opcode == "constant":
             return (self.add(attributes.constant(i)),)
         if i.opcode == "bitcast" and (source := operands[0].origin):
-            return (self._bitcast(i, source, *operands[0].numbers),)
+            return (self.bitcast(i, source, *operands[0].numbers),)
         return self.read(i, operands)
 
     def starts_empty(self, kind: Combiner, initial: int) -> bool:
@@ -119,16 +132,14 @@ class Body:
         return results
 
     def read(self, i: Instruction, operands: Sequence[Held]) -> Ints:
-        args, module = _flat(operands), self.module
+        args, module = flat(operands), self.module
         if op := attributes.plain_op(i):
             return self.add_many(op, args, len(i.types))
         match i.opcode:
             case "tuple" | "copy" | "opt-barrier":
                 return args
             case "get-tuple-element":
-                assert operands[0].origin
-                first = leaves_before(operands[0].origin.shape, int(i.get("index")))
-                return args[first : first + len(i.types)]
+                return operands[0].element(int(i.get("index"))).numbers
             case "call" | "fusion":
                 return self.inline(i.get("to_apply") or i.get("calls"), operands).numbers
             case "while":
@@ -152,26 +163,25 @@ class Body:
                 return (self.add(op, args[0], kernel),)
             case "custom-call":
                 return self.custom_call(i, operands)
-        return self._collective(i, args)
+        return self.collective(i, args)
 
     def custom_call(self, i: Instruction, operands: Sequence[Held]) -> Ints:
-        target, args = i.get("custom_call_target").strip('"'), _flat(operands)
-        if target == "TopK":
-            return self.add_many(ops.TopK(i.types[0].shape[-1]), args, 2)
-        if target.endswith("trsm_ffi"):
-            return (self.add(attributes.lapack_solve(i), *args[:2]),)
-        if target.endswith("potrf_ffi"):
-            return self.add(ops.Cholesky(), *args), self.add(attributes.zeros(i.types[1]))
-        raise UnreadableError(f"custom call {target}")
+        types = tuple(type_ for operand in operands for type_ in operand.types)
+        return libraries.call(self, i, flat(operands), types)
 
-    def _bitcast(self, i: Instruction, source: Instruction, x: int) -> int:
+    def bitcast(self, i: Instruction, source: Instruction, x: int) -> int:
         """Keeps the bytes in memory, and so depends on both layouts."""
-        (type_,), order = i.types, i.major_to_minor
+        (type_,) = i.types
         if not (type_.rank or source.types[0].rank):  # A comparator's scalars come in batches.
             return self.add(ops.BitcastConvert(type_.dtype), x)
         x = self.add(ops.Transpose(source.major_to_minor), x)
         if source.types[0].dtype != type_.dtype:
             x = self.add(ops.BitcastConvert(type_.dtype), x)
+        return self.in_layout(i, x)
+
+    def in_layout(self, i: Instruction, x: int) -> int:
+        """Gives the instruction's shape to elements that come in the order of its memory."""
+        (type_,), order = i.types, i.major_to_minor
         x = self.add(ops.Reshape(sizes(type_, order)), x)
         return self.add(ops.Transpose(tuple(map(order.index, range(type_.rank)))), x)
 
@@ -186,8 +196,8 @@ class Body:
         for place, name in enumerate(names):
             params, body = [self.module.fresh(each.types) for each in arguments], self.module.body()
             returns = body.inline(name, [params[place]]).numbers
-            regions.append(Program(_flat(params), tuple(body.steps), returns))
-        return self.add_many(ops.Switch(), (index, *_flat(arguments)), len(i.types), *regions)
+            regions.append(Program(flat(params), tuple(body.steps), returns))
+        return self.add_many(ops.Switch(), (index, *flat(arguments)), len(i.types), *regions)
 
     def _required_combiner(self, i: Instruction, key: str = "to_apply") -> Combiner:
         if kind := self.module.combiner(i, key):
@@ -215,7 +225,7 @@ class Body:
     def _access(self, i: Instruction, operands: Sequence[Held]) -> int:
         if len(operands) > 3:
             raise UnreadableError("variadic scatter")
-        operand, indices, *updates = _flat(operands)
+        operand, indices, *updates = flat(operands)
         shape, vector_dim = operands[1].types[0].shape, int(i.get("index_vector_dim"))
         if vector_dim == len(shape):
             indices = self.add(ops.Reshape((*shape, 1)), indices)
@@ -231,23 +241,17 @@ class Body:
         return self.add(op, operand, indices, *updates)
 
     def _groups(self, i: Instruction) -> tuple[Ints, ...]:
-        devices = self.module.devices
-        if not i.get("channel_id"):  # It is between replicas, of which there is one.
-            return tuple((device,) for device in range(devices))
-        by_partition = i.opcode == "all-to-all" or i.get("use_global_device_ids") == "true"
-        return replica_groups(i.get("replica_groups") if by_partition else "", devices)
+        return collectives.groups(i, self.module.devices)
 
-    def _collective(self, i: Instruction, args: Ints) -> Ints:
+    def collective(self, i: Instruction, args: Ints) -> Ints:
         op: ops.AnyCollective
         match i.opcode:
             case "partition-id":
                 return (self.add(ops.Convert("u32"), self.add(ops.AxisIndex(PARTITIONS, None))),)
             case "replica-id":
                 return (self.add(attributes.zeros(i.types[0])),)
-            case "collective-permute":
-                ends = i.ints("source_target_pairs")
-                pairs = tuple(zip(ends[::2], ends[1::2], strict=True))
-                op = ops.CollectivePermute(PARTITIONS, None, pairs)
+            case "collective-permute" if len(args) == len(i.types):
+                op = ops.CollectivePermute(PARTITIONS, None, collectives.pairs(i))
             case "all-reduce":
                 op = ops.AllReduce(PARTITIONS, self._groups(i), self._required_combiner(i))
             case "all-gather":
@@ -255,7 +259,7 @@ class Body:
             case "reduce-scatter":
                 dim, kind = i.ints("dimensions")[0], self._required_combiner(i)
                 op = ops.ReduceScatter(PARTITIONS, self._groups(i), dim, True, kind)
-            case "all-to-all" if i.is_tuple:
+            case "all-to-all" if not i.get("dimensions") or len(args) > 1:
                 return self._tuple_all_to_all(i, args)
             case "all-to-all":
                 (dim,) = i.ints("dimensions")

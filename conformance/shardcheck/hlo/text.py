@@ -34,7 +34,8 @@ class Instruction(NamedTuple):
 
     @property
     def major_to_minor(self) -> Ints:
-        order = re.search(r"\]\{([\d,]+)", self.shape)
+        """The layout of its first leaf."""
+        order = re.match(r"[^\]]*\]\{([\d,]+)", self.shape)
         return integers(order[1])[::-1] if order else tuple(range(self.types[0].rank))
 
     def line(self) -> str:
@@ -58,7 +59,7 @@ class Instruction(NamedTuple):
         return integers(self.get(key))
 
 
-_DTYPES: dict[str, DType] = {"pred": "bool", **{dtype: dtype for dtype in DTYPES}}
+_DTYPES: dict[str, DType] = {"pred": "bool", "token": "bool", **{dtype: dtype for dtype in DTYPES}}
 _COMMENT = re.compile(r"/\*.*?\*/")
 _INTEGER = re.compile(r"-?\d+")
 _VALUE = re.compile(r".*?(?=, (?!device_ids)[a-z_-]+=|$)")
@@ -80,20 +81,17 @@ def _types(text: str) -> tuple[TensorType, ...]:
     return tuple(TensorType(_DTYPES[dtype], integers(sizes)) for dtype, sizes in leaves)
 
 
-@lru_cache(maxsize=256)
-def _element_starts(shape: str) -> Ints:
-    starts, depth, leaves = [], 0, 0
-    for token in re.findall(r"[()\[]", re.sub(r"\{.*?\}", "", shape)):
-        if depth == 1 and token != ")":
-            starts.append(leaves)
-        depth += (token == "(") - (token == ")")
-        leaves += token == "["
-    return tuple(starts)
-
-
-def leaves_before(shape: str, index: int) -> int:
-    """How many arrays come before this element of a tuple, which may nest."""
-    return _element_starts(shape)[index]
+@lru_cache(maxsize=1024)
+def elements(shape: str) -> tuple[tuple[str, slice], ...]:
+    """For each element of a tuple, which may nest: its shape, and where its arrays are."""
+    found, depth, start, leaves = [], 0, 1, 0
+    for mark in re.finditer(r"[(\[{]|[)\]}]|,", shape):
+        depth += (mark[0] in "([{") - (mark[0] in ")]}")
+        if (depth, mark[0]) in ((1, ","), (0, ")")):
+            text = _COMMENT.sub("", shape[start : mark.start()]).strip()
+            found.append((text, slice(leaves, leaves + text.count("["))))
+            start, leaves = mark.end(), leaves + text.count("[")
+    return tuple(found)
 
 
 def instruction(line: str) -> Instruction | None:

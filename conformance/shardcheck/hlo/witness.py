@@ -1,31 +1,42 @@
 """Finds the collectives in a compiled module."""
 
 import re
+from collections.abc import Iterator
 
-from shardcheck.hlo.text import instruction, replica_groups
+from shardcheck.hlo import collectives as forms
+from shardcheck.hlo.text import Instruction, instruction
 from shardcheck_oracles.outcome import Communication
+from shardcheck_oracles.tensor import Ints
 
-_COLLECTIVE = re.compile(
-    r" (all-gather|all-reduce|reduce-scatter|(?:ragged-)?all-to-all|collective-\w+?)(-start)?\("
-)
+_OPCODES = (*forms.OPCODES, "recv")
+_MENTION = re.compile(rf" (?:{'|'.join(_OPCODES)})(?:-start)?\(")
+
+
+def communications(i: Instruction, devices: int) -> list[Communication]:
+    """A tuple is several collectives that XLA combined, or the parts of one all-to-all."""
+    size = max(map(len, forms.groups(i, devices)))
+    if size <= 1:
+        return []
+    if i.opcode == "recv":  # It is what is left of a permute.
+        return [Communication("collective_permute", size, i.types[0].dtype, i.types[0].nbytes)]
+    name = i.opcode.replace("-", "_")
+    if i.opcode == "all-to-all":
+        return [Communication(name, size, i.types[0].dtype, sum(t.nbytes for t in i.types))]
+    return [Communication(name, size, type_.dtype, type_.nbytes) for type_ in i.types]
+
+
+def _instructions(text: str) -> Iterator[Instruction]:
+    for match in _MENTION.finditer(text):
+        start, end = text.rfind("\n", 0, match.start()) + 1, text.find("\n", match.end())
+        parsed = instruction(text[start:end])
+        if parsed and parsed.opcode.removesuffix("-start") in _OPCODES:
+            yield forms.as_synchronous(parsed) if parsed.opcode.endswith("-start") else parsed
 
 
 def collectives(text: str, devices: int) -> list[Communication]:
-    found = []
-    for match in _COLLECTIVE.finditer(text):
-        start, end = text.rfind("\n", 0, match.start()) + 1, text.find("\n", match.end())
-        parsed = instruction(text[start:end])
-        if not parsed or not parsed.opcode.startswith(match[1]):
-            continue
-        if match[1] == "collective-permute":
-            size = len(set(parsed.ints("source_target_pairs")))
-        else:
-            size = max(map(len, replica_groups(parsed.get("replica_groups"), devices)))
-        # An asynchronous start lists its operands, and only then its results.
-        types = (parsed.types[1:2] if match[2] else ()) or parsed.types
-        sizes = [type_.nbytes for type_ in types]
-        # A tuple is several collectives that XLA combined, or the parts of one all-to-all.
-        sizes = [sum(sizes)] if match[1] == "all-to-all" else sizes
-        for type_, nbytes in zip(types, sizes, strict=False) if size > 1 else ():
-            found.append(Communication(match[1].replace("-", "_"), size, type_.dtype, nbytes))
-    return found
+    return [each for i in _instructions(text) for each in communications(i, devices)]
+
+
+def groups(text: str, devices: int) -> set[Ints]:
+    """The ordered groups of several devices, by their places in the mesh."""
+    return {group for i in _instructions(text) for group in forms.groups(i, devices) if group[1:]}

@@ -130,6 +130,8 @@ def op_source(
             return f"lax.broadcasted_iota({dtype}, {op.type.shape}, {op.dim}{out})"
         case ops.Reshard():
             return x
+        case ops.Offload():
+            return f"jax.device_put({x}, jax.memory.Space.{op.to.title()})"
         case ops.OptimizationBarrier():
             return f"lax.optimization_barrier({tupled(args) if len(args) > 1 else x})"
         case ops.BroadcastInDim():

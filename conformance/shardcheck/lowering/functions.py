@@ -11,6 +11,14 @@ from shardcheck_oracles.mesh import Mesh, Sharding
 from shardcheck_oracles.program import Program, Step
 from shardcheck_oracles.tensor import InvalidCaseError
 
+_POLICIES = {
+    "nothing": "",
+    "dots": ", policy=jax.checkpoint_policies.dots_saveable",
+    "offloaded_dots": (
+        ", policy=jax.checkpoint_policies.offload_dot_with_no_batch_dims('device', 'pinned_host')"
+    ),
+}
+
 
 def names(values: Sequence[int]) -> list[str]:
     return [f"v{value:d}" for value in values]
@@ -58,7 +66,7 @@ class Writer:
                 body += self.function(function, Program(params, (step,), step.results), mesh)
                 args = names(params)
             donate = ", donate=0" * move.donate
-            call = f"jit_call({function}, {tupled(args)}, {tupled(targets)}, log{donate})"
+            call = f"jit_call({function}, {tupled(args)}, {tupled(targets)}, log, options{donate})"
             body.append(f"{tupled(results)} = {call}")
         returned = f"return {tupled(names(program.returns))}"
         return _function(name, ["log", *names(program.params)], [*body, returned])
@@ -111,23 +119,18 @@ class Writer:
     def _call(self, op: ops.AnyRegionOp, step: Step, functions: list[str], mesh: Mesh) -> str:
         body, args, explicit = functions[-1], names(step.operands), mesh.named("explicit")
 
-        def applied(function: str, first: str, passed: int) -> str:
-            return f"{function}({', '.join([first, *args[passed:]])})"
-
         match op:
             case ops.ShardMap():
                 return _shard_map(op, body, args, mesh)
             case ops.While():
-                going, after = (applied(function, "*carry", op.carries) for function in functions)
+                listed = ", ".join(["*carry", *args[op.carries :]])
+                going, after = (f"{function}({listed})" for function in functions)
                 after = f"tuple(map(like, {after}, carry))" if explicit else after
                 carries = tupled(args[: op.carries])
                 return f"lax.while_loop(lambda carry: {going}[0], lambda carry: {after}, {carries})"
             case ops.Scan():
-                after = applied(body, "carry, row", 2)
-                if explicit:
-                    after = f"(lambda new, out: (like(new, carry), out))(*{after})"
-                options = f"reverse={op.reverse}, unroll={op.unroll}"
-                return f"lax.scan(lambda carry, row: {after}, {args[0]}, {args[1]}, {options})"
+                carries, stacks, rest = map(tupled, op.parts(args))
+                return f"scan({body}, {carries}, {stacks}, {rest}, {op.reverse}, {op.unroll})"
             case ops.Switch():
                 if explicit:
                     specs = tupled([self._spec(step, i) for i in range(len(step.results))])
@@ -136,7 +139,7 @@ class Writer:
                     ]
                 return f"lax.switch({args[0]}, [{', '.join(functions)}], {', '.join(args[1:])})"
             case ops.Remat():
-                return f"jax.checkpoint({body})({', '.join(args)})"
+                return f"jax.checkpoint({body}{_POLICIES[op.saved]})({', '.join(args)})"
             case ops.Vmap():
                 spmd = f", spmd_axis_name={op.spmd_axes}" if op.spmd_axes else ""
                 return f"jax.vmap({body}, {op.in_dims}, {op.out_dim}{spmd})({', '.join(args)})"

@@ -51,6 +51,7 @@ def case_source(case: Case, types: Types) -> str:
         shardings = [replace(each.renamed(mapping), priorities=()) for each in shardings]
     lines = [
         f"mesh = {mesh_source(mesh)}",
+        f"options = {dict(case.compiler_options)!r}",
         f"in_shardings = [{', '.join(map(sharding_source, shardings))}]",
     ]
     placed = tupled(
@@ -67,7 +68,7 @@ def case_source(case: Case, types: Types) -> str:
             lines += ["", "", *Writer(types).function("program", case.program, mesh)]
             donated = tuple(i for i, given in enumerate(case.inputs) if given.donated)
             donate = f", donate={donated}" if donated else ""
-            call = f"all_buffers(jit_call(program, {placed}, out_shardings, log{donate}))"
+            call = f"all_buffers(jit_call(program, {placed}, out_shardings, log, options{donate}))"
         case "stepwise":
             lines += ["", "", *Writer(types).stepwise("program", case.program, mesh)]
             call = f"all_buffers(program(log, *{placed}))"
@@ -75,10 +76,12 @@ def case_source(case: Case, types: Types) -> str:
             lines.append(f"module = {_text_source(shardy.module_text(case))}")
             lines.append(f"wrapper = {_text_source(shardy.wrapper_text(case))}")
             placed = "map(stacked_parts, inputs, in_shardings)"
-            call = f"unstacked(module_call(mesh, localized(module, wrapper), {placed}, log))"
+            call = (
+                f"unstacked(module_call(mesh, localized(module, wrapper), {placed}, log, options))"
+            )
         case "shardy_propagation":
             lines.append(f"module = {_text_source(shardy.module_text(case))}")
-            call = f"module_call(mesh, module, {placed}, log)"
+            call = f"module_call(mesh, module, {placed}, log, options)"
         case _:
             assert_never(case.execution)
     return "\n".join([*lines, "", "", "def run(inputs, log):", f"    return {call}", ""])

@@ -113,11 +113,13 @@ def _finding_problems(report: Report) -> Iterator[str]:
     for number, finding in enumerate(report.findings, 1):
         waivers = [waiver.id for waiver in summary.waivers if covers(waiver, finding)]
         known = [
-            f.id for f, _ in catalogue.matches(finding.case, finding.outcome, summary.environment)
+            f.id
+            for f, _ in catalogue.descriptions(finding.case, finding.outcome, summary.environment)
         ]
         if finding.waiver and finding.waiver not in waivers:
             yield f"finding {number} is not covered by the waiver that it names"
-        if finding.known and (finding.known not in known or finding.builtin_cpu != "wrong"):
+        in_stock = "wrong" in (finding.builtin_cpu, finding.stock_gpu)
+        if finding.known and not (finding.known in known and in_stock):
             yield f"finding {number} is not the known fault that it names"
 
 

@@ -2,9 +2,10 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from shardcheck.backends import Backend
+from shardcheck.profile import is_backends_refusal
 from shardcheck.qualification import mustpass
 from shardcheck_oracles import coverage
 from shardcheck_oracles.case import Case
@@ -27,6 +28,26 @@ def _accepted(
         elif len(untried) == 1:
             refused[untried[0]] = refused.get(untried[0], 0) + 1
     return accepted
+
+
+def _refused_pairs(backend: Backend, cases: list[Case], names: set[object]) -> dict[str, list[str]]:
+    """For each accepted op, the types in which the backend refuses it all the same."""
+    tried: dict[tuple[str, str], int] = {}
+    accepted: set[tuple[str, str]] = set()
+    for case in cases:
+        pairs = {(use.op, use.dtype) for use in coverage.uses(case)}
+        open_ = [pair for pair in pairs - accepted if tried.get(pair, 0) < _TRIES]
+        hopeless = len(open_) < len(pairs - accepted) or not _names(case) <= names
+        if not open_ or hopeless:
+            continue
+        if not is_backends_refusal(backend.first.judged(case)):
+            accepted |= pairs
+        else:
+            tried |= {pair: tried.get(pair, 0) + 1 for pair in open_}
+    refused: dict[str, list[str]] = {}
+    for op, dtype in sorted(set(tried) - accepted):
+        refused.setdefault(op, []).append(dtype)
+    return refused
 
 
 def _names(case: Case) -> set[str]:
@@ -59,7 +80,11 @@ def draft(backend: Backend) -> str:
         "ops": [n for n in coverage.all_op_names() if n in names and n not in coverage.COLLECTIVES],
     }
     lines = [f"name = {json.dumps(found.device_kind or found.platform)}"]
-    for table, values in (("backend", settings), ("claims", claims)):
+    excepted = _refused_pairs(backend, cases, names)
+    tables: dict[str, Mapping[str, object]] = {"backend": settings, "claims": claims}
+    if excepted:
+        tables["claims.except_dtypes"] = excepted
+    for table, values in tables.items():
         lines += ["", f"[{table}]"]
         lines += [
             f"{key} = {json.dumps(value)}" for key, value in values.items() if value is not None

@@ -10,10 +10,10 @@ from typing import Any
 import pytest
 from msgspec.structs import replace
 
-from shardcheck import store
+from shardcheck import cluster, store
 from shardcheck.backends import Backend
-from shardcheck.errors import UsageError
-from shardcheck.options import BackendOptions
+from shardcheck.errors import BusyError, UsageError
+from shardcheck.options import BackendOptions, compiler_option
 from shardcheck.profile import read_profile
 from shardcheck.session import Session
 from shardcheck_generators import stream, topics
@@ -46,8 +46,6 @@ class Harness:
         self.xdist: dict[str, Any] = getattr(config, "workerinput", {})
         out = self.xdist.get(_NAME) or given.shardcheck_out or store.default_folder()
         self.folder = config.invocation_params.dir / out
-        if not self.xdist:
-            store.require_unused(self.folder)
         self.strict = given.shardcheck_strict or "--strict" in config.invocation_params.args
         self.profile, options = None, BackendOptions()
         if given.shardcheck_profile:
@@ -62,19 +60,32 @@ class Harness:
             "partitioner": given.shardcheck_partitioner,
             "timeout": given.shardcheck_case_timeout,
             "planted": given.shardcheck_plant,
+            "target": given.shardcheck_target and given.shardcheck_target.lower(),
+            "compiler_options": tuple(
+                dict(map(compiler_option, given.shardcheck_compiler_option or ())).items()
+            ),
+            "processes": given.shardcheck_processes,
+            "coordinator": given.shardcheck_coordinator,
         }
-        self.options = replace(options, **{name: value for name, value in flags.items() if value})
+        options = replace(options, **{name: value for name, value in flags.items() if value})
+        self.options, self.rank = cluster.placed(options, given.shardcheck_rank)
+        self.options.validate()
+        if options.coordinator and getattr(given, "numprocesses", None):
+            raise UsageError("a cluster runs one case at a time, so leave out -n")
+        if not self.xdist and not self.rank:
+            store.require_unused(self.folder)
         self.backend: Backend | None = None
         self.writer: store.RunWriter | None = None
         self.start_error = ""
+        self._is_hopeless = False
         self.report: Report | None = None
 
     def _session(self) -> Session:
         try:
-            if not self.backend and not self.start_error:
+            if not self.backend and not self._is_hopeless:
                 self.backend = Backend(self.options, None, self.profile)
         except UsageError as error:
-            self.start_error = str(error)
+            self.start_error, self._is_hopeless = str(error), not isinstance(error, BusyError)
         if not self.backend:
             pytest.fail(_NOT_STARTED + self.start_error, pytrace=False)
         if not self.writer:
@@ -90,16 +101,7 @@ class Harness:
         cases = stream.cases(
             [topic], backend.target, self.given.shardcheck_seed, allowed=backend.allows
         )
-        try:
-            checked = [
-                session.check(backend.first, case) for case in itertools.islice(cases, count)
-            ]
-        finally:
-            # Workers take turns on an accelerator, unless each has a group of devices.
-            groups = len(self.profile.backend.device_groups) if self.profile else 0
-            if backend.exclusive and self.xdist.get("workercount", 1) > max(groups, 1):
-                backend.close()
-                self.backend = None
+        checked = [session.check(backend.first, case) for case in itertools.islice(cases, count)]
         self._conclude([r for r, _ in checked], [f for _, found in checked for f in found], backend)
 
     def _conclude(self, results: list[Result], findings: list[Finding], backend: Backend) -> None:
@@ -112,6 +114,24 @@ class Harness:
             if findings:
                 pytest.xfail(", ".join(sorted({str(f.known or f.waiver) for f in findings})))
             pytest.skip(results[0].outcome.detail.partition("\n")[0][:200])
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
+        """The other hosts of a cluster run what rank 0 sends them, and no item of their own."""
+        if not self.rank or session.config.option.collectonly:
+            return None
+        try:
+            cluster.follow(self.options, self.rank)
+        except UsageError as error:
+            pytest.exit(str(error), 2)
+        return True
+
+    def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
+        """A worker keeps its backend for all its items, and others that need the devices wait."""
+        is_last = nextitem is None or nextitem.path != item.path
+        if is_last and self.backend and self.backend.exclusive and not self.options.coordinator:
+            self.backend.close()
+            self.backend = None
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -136,7 +156,7 @@ class Harness:
             self.report = store.merge(parts, self.folder, complete=finished)
             shutil.rmtree(self.folder / "parts")
             session.exitstatus = session.exitstatus or self.report.status
-        elif self.start_error:
+        if self.start_error and not (self.report and self.report.status == 1):
             session.exitstatus = 2
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from shardcheck import simulation
+from shardcheck import platforms, simulation
 from shardcheck.checker import Checker
-from shardcheck.options import MAX_RUNNABLE_CPU_DEVICES
-from shardcheck.screener import Screener
+from shardcheck.triage import catalogue
+from shardcheck.triage.fault import KnownFault
 from shardcheck_oracles.case import Case
-from shardcheck_oracles.outcome import Outcome
+from shardcheck_oracles.outcome import Outcome, Witness
 from shardcheck_oracles.rewrite import on_one_device
 from shardcheck_oracles.run import Finding, Trial
 
@@ -25,26 +25,24 @@ def simulated_verdict(outcome: Outcome) -> Outcome:
 
 class Bench:
     def __init__(
-        self, checker: Checker, screener: Screener | None, on_builtin_cpu: Callable[[Case], Outcome]
+        self,
+        checker: Checker,
+        screener: Checker | None,
+        builtin_cpu: Callable[[], Checker],
+        nearest_target: Callable[[], Checker | None],
     ) -> None:
         self.checker, self.screener, self.environment = checker, screener, checker.environment
-        self._on_builtin_cpu = on_builtin_cpu
+        self._builtin_cpu, self._nearest_target = builtin_cpu, nearest_target
         self.screening = False
         """Whether a hunt found the case, so that a screen is as good as a run for its remains."""
 
     def too_large(self, case: Case) -> bool:
-        found = self.environment
-        limit = (
-            min(found.devices, MAX_RUNNABLE_CPU_DEVICES)
-            if found.platform == "cpu"
-            else found.devices
-        )
-        return self.screening and case.devices_needed > limit
+        return self.screening and case.devices_needed > platforms.runnable_devices(self.environment)
 
     def run(self, case: Case, timeout: float | None = None) -> Outcome:
         """On the backend, wherever the mesh fits."""
         if self.screener and self.too_large(case):
-            return simulated_verdict(self.screener.alone(case, timeout))
+            return simulated_verdict(self.screener.screen_alone(case, timeout))
         return self.checker.judged(case, timeout=timeout)
 
     def run_afresh(self, case: Case) -> Outcome:
@@ -54,7 +52,7 @@ class Bench:
     def simulate(self, case: Case, timeout: float | None = None) -> Outcome:
         """In simulation, wherever that can be done."""
         if self.screener and simulation.can_screen(case):
-            outcome = self.screener.alone(case, timeout)
+            outcome = self.screener.screen_alone(case, timeout)
             if not simulation.is_beyond_simulator(outcome):
                 return outcome
         return self.run(case, timeout)
@@ -69,20 +67,44 @@ class Bench:
         return _trial((self.simulate if simulated else self.run)(alone) if alone else None)
 
     def builtin_cpu(self, case: Case, outcome: Outcome) -> Trial:
-        same = self.environment.builtin_cpu or self.too_large(case)
-        return _trial(outcome if same else self._on_builtin_cpu(case))
+        if self.environment.builtin_cpu:
+            return _trial(outcome)
+        cpu = self._builtin_cpu()
+        if case.devices_needed <= platforms.runnable_devices(cpu.environment):
+            return _trial(cpu.judged(case))
+        if case.devices_needed <= cpu.environment.devices and cpu.environment.can_screen:
+            return _trial(simulated_verdict(cpu.screen_alone(case)))
+        on_cpu = self.screener and self.screener.environment.builtin_cpu
+        return _trial(outcome) if on_cpu else "not run"
+
+    def stock_gpu(self, case: Case) -> Trial:
+        target = self._nearest_target()
+        return _trial(target.judged(case) if target else None)
+
+    def stock_has(self, fault: KnownFault, case: Case, outcome: Outcome) -> bool:
+        """Whether XLA as it is released fails this case, in a compiler that has the fault."""
+        if "cpu" in fault.compilers:
+            on_message_alone = bool(self.environment.target) and fault.distinctive
+            return on_message_alone or self.builtin_cpu(case, outcome) == "wrong"
+        if self.environment.target:
+            return True
+        target = self._nearest_target()
+        if target is None:
+            return False
+        fitting = catalogue.matches(case, target.judged(case), target.environment)
+        return any(each is fault for each, _ in fitting)
 
     def partitioned(self, case: Case, outcome: Outcome) -> Trial:
         """Whether the very program that the backend compiled is right."""
         if outcome.verdict != "mismatch" or not simulation.can_screen(case):
             return "not run"
-        if self.too_large(case):
+        if self.too_large(case) or self.environment.target:
             return "wrong"
         texts = self.checker.observe(case, texts=True).texts if simulation.can_pack(case) else {}
         text = texts.get("partitioned.hlo")
-        found = _trial(simulation.judged([case], text, None)[0] if text else None)
+        found = _trial(simulation.judged([case], text, Witness())[0] if text else None)
         if found == "not run" and self.screener and self.environment.builtin_cpu:
-            return _trial(self.screener.alone(case))
+            return _trial(self.screener.screen_alone(case))
         return found
 
     def texts(self, finding: Finding) -> dict[str, str]:

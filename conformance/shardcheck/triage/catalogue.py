@@ -7,8 +7,9 @@ from importlib import resources
 
 from packaging.specifiers import SpecifierSet
 
-from shardcheck import formats
-from shardcheck.triage.known_faults import KNOWN_FAULTS, KnownFault
+from shardcheck import formats, platforms
+from shardcheck.triage.fault import KnownFault
+from shardcheck.triage.known_faults import KNOWN_FAULTS
 from shardcheck.triage.sites import sites
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.outcome import Outcome
@@ -20,15 +21,29 @@ def affects(fault: KnownFault, version: str) -> bool:
     return SpecifierSet(fault.versions).contains(version, prereleases=True)
 
 
+def is_in_compiler(fault: KnownFault, environment: Environment) -> bool:
+    compiler = platforms.of(environment).compiler
+    return ("cpu" if compiler == "other" else compiler) in fault.compilers
+
+
 def matches(
     case: Case, outcome: Outcome, environment: Environment
 ) -> Iterator[tuple[KnownFault, set[int]]]:
     """The known faults that fit, each with the values of the steps that it would be in."""
+    described = descriptions(case, outcome, environment)
+    return (each for each in described if is_in_compiler(each[0], environment))
+
+
+def descriptions(
+    case: Case, outcome: Outcome, environment: Environment
+) -> Iterator[tuple[KnownFault, set[int]]]:
+    """The same, whichever compilers have them."""
     symptom, places = f"{outcome.verdict}: {outcome.detail}", sites(case)
     partitioner = case.partitioner or environment.partitioner
     for fault in KNOWN_FAULTS:
         if (
             re.match(fault.symptom, symptom, re.DOTALL)
+            and outcome.compiler_pass in ("", fault.stage)
             and fault.partitioner in (None, partitioner)
             and affects(fault, environment.jax)
             and (values := {v for site in places if fault.site(site) for v in site.step.results})

@@ -10,7 +10,7 @@ from shardcheck.simulation import can_screen
 from shardcheck.triage import catalogue
 from shardcheck.triage.bench import Bench
 from shardcheck.triage.cuts import Cuts
-from shardcheck.triage.known_faults import KnownFault
+from shardcheck.triage.fault import KnownFault
 from shardcheck.triage.shrink import Shrinker, is_valid
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.outcome import Outcome
@@ -57,8 +57,8 @@ class Investigation:
         # A wrong value, or a bare signal, says too little about its cause.
         telling = outcome.verdict in ("error", "crash") and not outcome.detail.startswith("killed")
         fitting = [(fault, steps) for fault, steps in fitting if fault.distinctive or telling]
-        if fitting and self.bench.builtin_cpu(case, outcome) == "wrong":
-            for fault, culprits in sorted(fitting, key=lambda each: not each[0].distinctive):
+        for fault, culprits in sorted(fitting, key=lambda each: not each[0].distinctive):
+            if self.bench.stock_has(fault, case, outcome):
                 if fault.distinctive:
                     return known[fault.id], (fault, culprits)
                 if self._is_cured(case, fault, culprits):
@@ -105,9 +105,17 @@ class Investigation:
                 found := self._shrunk(case, shown, bench.simulate, started)
             ):
                 return found
-        hang = min(_HANG_SECONDS, bench.checker.worker.options.timeout)
-        attempt = partial(bench.run, timeout=hang if outcome.verdict == "timeout" else None)
+        attempt = partial(
+            bench.run, timeout=self._patience() if outcome.verdict == "timeout" else None
+        )
         return self._shrunk(case, outcome, attempt, started) or (self._flaky(case, outcome), None)
+
+    def _patience(self) -> float | None:
+        """How long a candidate may take before it counts as hung. Each starts on a cold backend."""
+        checker = self.bench.checker
+        if not checker.slowest_answer:
+            return None
+        return min(max(_HANG_SECONDS, 2 * checker.slowest_answer), checker.worker.options.timeout)
 
     def _shrunk(
         self, case: Case, outcome: Outcome, attempt: Callable[[Case], Outcome], started: float
@@ -163,7 +171,7 @@ class Investigation:
             by_value = outcome.verdict == "mismatch" and not fault.unsharded_too
             if by_value and self.bench.unsharded(case, simulated=simulated) == "wrong":
                 continue
-            if self.bench.builtin_cpu(case, outcome) == "wrong":
+            if self.bench.stock_has(fault, case, outcome):
                 return fault, culprits
         return None
 
@@ -175,6 +183,7 @@ class Investigation:
             builtin_cpu=bench.builtin_cpu(case, finding.outcome),
             partitioned=bench.partitioned(case, finding.outcome),
             simulated=bench.too_large(case),
+            stock_gpu=bench.stock_gpu(case),
         )
 
 

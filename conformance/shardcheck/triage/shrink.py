@@ -93,6 +93,8 @@ class Shrinker:
         """Tries each step by itself, the suspects first, and then smaller cuts."""
         if self.case.law and not self._first(replace(side, law=None) for side in self.case.sides):
             return
+        if self.case.compiler_options:
+            self._first([replace(self.case, compiler_options=())])
         if self._frozen or enough(self.case, self.outcome):
             return
         cuts = Cuts(self.case)
@@ -114,7 +116,11 @@ class Shrinker:
     def simplify(self) -> None:
         # Each of Shardy's collectives fixes how its operand and its result are sharded.
         fixed = self.case.execution == "shardy_ops"
-        edits = (simplify.settings, simplify.dtypes, simplify.data) if fixed else simplify.EDITS
+        edits = (
+            (simplify.options, simplify.settings, simplify.dtypes, simplify.data)
+            if fixed
+            else simplify.EDITS
+        )
         before = None
         while before != self.case and not (self.case.law or self._frozen):
             before = self.case

@@ -40,6 +40,14 @@ def refitted(case: Case) -> Case:
     return case
 
 
+def options(case: Case) -> Iterator[Case]:
+    """Half of the compiler's options, and then all but one."""
+    listed, half = case.compiler_options, len(case.compiler_options) // 2
+    parts = [listed[:half], listed[half:]] if half > 1 else []
+    for kept in (*parts, *(with_item(listed, index) for index in range(len(listed)))):
+        yield replace(case, compiler_options=kept)
+
+
 def settings(case: Case) -> Iterator[Case]:
     yield replace(case, mesh=Mesh.over(case.mesh.axes))
     yield replace(case, partitioner=None)
@@ -173,7 +181,13 @@ def shapes(case: Case) -> Iterator[Case]:
 
 
 def _plainer_ops(op: Any, operand: TensorType | None) -> Iterator[Any]:
-    for field, plain in (("wrap", False), ("groups", None), ("reverse", False), ("spmd_axes", ())):
+    for field, plain in (
+        ("wrap", False),
+        ("groups", None),
+        ("reverse", False),
+        ("spmd_axes", ()),
+        ("unroll", 1),
+    ):
         if getattr(op, field, plain) != plain:
             yield replace(op, **{field: plain})
     for dim, size in enumerate(operand.shape if operand else ()):
@@ -210,4 +224,4 @@ def data(case: Case) -> Iterator[Case]:
             )
 
 
-EDITS = (settings, meshes, shardings, parameters, shapes, dtypes, data)
+EDITS = (options, settings, meshes, shardings, parameters, shapes, dtypes, data)

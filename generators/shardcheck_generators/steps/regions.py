@@ -37,14 +37,15 @@ class ManualBuilder(Builder):
     def fresh(
         self, type_: TensorType, data: Data | None = None, sharding: Sharding | None = None
     ) -> Node:
+        """`type_` is that of one device's part, and `sharding` says how the parts differ."""
         axes = () if isinstance(data, Stored) else self.axes
-        spec = basics.sharding(self.choose, type_.rank, axes, density=0.85)
+        spec = sharding or basics.sharding(self.choose, type_.rank, axes, density=0.85)
         pairs = zip(type_.shape, spec.counts(self.mesh), strict=True)
         whole = type_.shaped(size * count for size, count in pairs)
-        given = spec if self.choose.chance(0.7) else None
+        given = spec if sharding or self.choose.chance(0.7) else None
         return self.enter(self.outer.fresh(whole, data, given), spec)
 
-    def _exit_spec(self, node: Node, checked: bool) -> tuple[Node, Sharding]:
+    def exit_spec(self, node: Node, checked: bool) -> tuple[Node, Sharding]:
         choose = self.choose
         # Unchecked, a gradient divides by the size of each axis that a spec leaves out, and rounds.
         everywhere = self.linear and not checked
@@ -57,7 +58,7 @@ class ManualBuilder(Builder):
         typed = any(spec.unreduced or spec.reduced for _, spec in returns)
         checkable = self.depth == 1 and self.varies_enough and _can_check_vma(self.program(()))
         checked = typed or (checkable and self.choose.chance(0.6))
-        returns = returns or [self._exit_spec(node, checked) for node in self.unused()]
+        returns = returns or [self.exit_spec(node, checked) for node in self.unused()]
         nodes, specs = zip(*returns, strict=True)
         body = self.program(nodes)
         silent = (
@@ -119,7 +120,7 @@ def shard_map(b: Builder, x: Node) -> list[Node]:
     return body.close()
 
 
-def _fitted(b: Builder, node: Node, like: Node) -> Node:
+def fitted(b: Builder, node: Node, like: Node) -> Node:
     """Cuts or pads any value into the type of a carry."""
     if node.type.dtype != like.type.dtype or not node.type.size:
         return like
@@ -127,7 +128,7 @@ def _fitted(b: Builder, node: Node, like: Node) -> Node:
         if node.type.size == like.type.size:
             return b.add(ops.Reshape(like.shape), node)
         flat = b.add(ops.Reshape((node.type.size,)), node, sharding=False)
-        flat = _fitted(b, flat, replace(like, type=like.type.shaped((like.type.size,))))
+        flat = fitted(b, flat, replace(like, type=like.type.shaped((like.type.size,))))
         return b.add(ops.Reshape(like.shape), flat)
     if node.shape == like.shape:
         return node
@@ -139,7 +140,7 @@ def _next_carry(body: Builder, carry: Node) -> Node:
     body.pool.append(carry)
     growth.grow(body, menu(body), body.choose.integer(1, 2))
     alike = [node for node in body.pool if node.type.dtype == carry.type.dtype and node.exact]
-    return _fitted(body, alike[-1] if alike else carry, carry)
+    return fitted(body, alike[-1] if alike else carry, carry)
 
 
 def _after_trips(b: Builder, before: Node, after: Node, trips: int) -> Node:

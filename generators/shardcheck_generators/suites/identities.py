@@ -53,7 +53,7 @@ def _setting(choose: Choices, target: Target, law: LawDefinition, route: Route) 
     data = basics.data(basics.seed(choose), type_.dtype, math.floor(bound))
     # A detour that gathers `a` must communicate more than the direct way does.
     detour = basics.fitting_sharding(choose, shape, mesh, rest)
-    order = choose.shuffled(mesh.devices)
+    order = basics.reordered(choose, target, mesh.devices)
     order = mesh.devices[::-1] if order == mesh.devices else order
     show = route != "reshard" or not choose.chance(0.5)
     values = (data.seed, data.low, data.high)

@@ -25,6 +25,11 @@ def _chain(
     placement: Placement = "device_put",
 ) -> Case:
     """Moves one input through these shardings, and judges every array that is still alive."""
+    if target.compiles_only and all(move.via == "device_put" for move in moves):
+        last = shardings[-1]
+        elsewhere = basics.sharding(choose, len(last.dims), (last.mesh or mesh).names)
+        moves = [*moves, ops.Reshard("jit")]
+        shardings = [*shardings, replace(elsewhere, mesh=last.mesh)]
     counts = tuple(
         math.lcm(*each) for each in zip(*(s.counts(mesh) for s in shardings), strict=True)
     )
@@ -87,7 +92,7 @@ def reshard(choose: Choices, target: Target) -> Case:
 def _elsewhere(choose: Choices, target: Target, mesh: Mesh, rank: int, via: Via) -> Sharding:
     """A sharding on another mesh. One `jit` can change the axes, but not the devices."""
     if choose.chance(0.4) and via == "device_put":
-        other = Mesh(mesh.axes, choose.shuffled(reversed(mesh.devices)))
+        other = Mesh(mesh.axes, basics.reordered(choose, target, mesh.devices[::-1]))
     else:
         other = basics.mesh(choose, target, [mesh.axes[0].kind])
         if via == "jit":

@@ -46,7 +46,7 @@ def _rematerialized(inner: Body) -> Body:
     return build
 
 
-def _derivative(b: Builder, x: Node, inner: Body, *, reverse: bool, squared: bool) -> Node:
+def derivative_of(b: Builder, x: Node, inner: Body, *, reverse: bool, squared: bool) -> Node:
     b.draft.specials = False
     body = Builder(b.draft, b)
     body.linear, body.depth = True, 0
@@ -73,7 +73,7 @@ def derivative(topic: str, choose: Choices, target: Target) -> Case:
     if topic == "remat" or choose.chance(0.1):
         inner = _rematerialized(inner)
     reverse = not topic.startswith("jvp")
-    result = _derivative(
+    result = derivative_of(
         b, x, inner, reverse=reverse, squared=topic == "remat" or choose.chance(0.15)
     )
     return finished(b, "transforms", topic, [result])
@@ -91,7 +91,7 @@ def block_gradient(choose: Choices, target: Target) -> Case:
     spare = [axis for axis in b.mesh.named("explicit") if axis not in weight.sharding.splitting]
     if spare and not b.mesh.named("auto") and choose.chance(0.25):
         weight = b.reshard(weight, structs.replace(weight.sharding, reduced=tuple(spare)))
-    result = _derivative(
+    result = derivative_of(
         b, weight, lambda body, w: block(body, plan, w), reverse=True, squared=False
     )
     if weight.sharding and weight.sharding.reduced:

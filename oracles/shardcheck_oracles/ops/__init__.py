@@ -67,6 +67,7 @@ from shardcheck_oracles.ops.shape import (
     Concatenate,
     Constant,
     Iota,
+    Offload,
     OptimizationBarrier,
     Pad,
     Reshape,
@@ -89,7 +90,7 @@ AnyPlainOp = (
     | Cholesky | Sort | TopK | ApproxTopK | Opaque
     | RandomBits | Reduce | ArgReduce | Cumulative
     | ReduceWindow | SelectAndScatter | Constant | Iota | Reshard | OptimizationBarrier
-    | BroadcastInDim | Reshape | Transpose | Reverse | Concatenate | Slice | Pad
+    | BroadcastInDim | Reshape | Transpose | Reverse | Concatenate | Slice | Pad | Offload
 )  # fmt: skip
 AnyOp = AnyPlainOp | AnyCollective | AnyRegionOp
 
@@ -99,7 +100,7 @@ __all__ = [
     "Cholesky", "Clamp", "Collective", "CollectiveBroadcast", "CollectivePermute", "Compare",
     "Concatenate", "Constant", "Convert", "Convolution", "Cumulative", "Derivative", "DotGeneral",
     "DynamicSlice", "DynamicUpdateSlice", "Elementwise", "Fft", "Fold", "Gather", "Grad", "Iota",
-    "Jvp", "Op",
+    "Jvp", "Offload", "Op",
     "Opaque", "OptimizationBarrier", "Pad", "Product", "RaggedAllToAll", "RandomBits",
     "Reduce", "ReduceScatter", "ReduceWindow", "RegionOp", "Remat", "Reshape", "Reshard",
     "Reverse", "Scan", "Scatter", "Select", "SelectAndScatter", "ShardMap", "Slice", "Sort",

@@ -4,9 +4,14 @@ Regions are closed. Operands beyond those that an op names are passed on unchang
 parameters of each region. The type rules are in `infer`, and the meanings in `evaluate`.
 """
 
+from collections.abc import Sequence
+from typing import Literal, TypeVar
+
 from shardcheck_oracles.mesh import Sharding
 from shardcheck_oracles.ops.base import Op
-from shardcheck_oracles.tensor import Ints
+from shardcheck_oracles.tensor import Ints, require
+
+T = TypeVar("T")
 
 
 class RegionOp(Op, frozen=True):
@@ -29,10 +34,19 @@ class While(RegionOp, frozen=True):
 
 
 class Scan(RegionOp, frozen=True):
-    """Operands: a carry, and rows. The body maps the carry and a row to a carry and a row."""
+    """The body maps the carries, and a row of each stack, to the carries and any new rows."""
 
     reverse: bool = False
     unroll: int = 1
+    carries: int = 1
+    stacks: int = 1
+
+    def parts(self, operands: Sequence[T]) -> tuple[tuple[T, ...], tuple[T, ...], tuple[T, ...]]:
+        """The carries, the stacks, and what is passed on unchanged."""
+        end = self.carries + self.stacks
+        require(0 <= self.carries < end <= len(operands), "a scan needs a stack")
+        listed = tuple(operands)
+        return listed[: self.carries], listed[self.carries : end], listed[end:]
 
     @property
     def name(self) -> str:
@@ -49,6 +63,8 @@ class Switch(RegionOp, frozen=True):
 
 class Remat(RegionOp, frozen=True):
     """Runs the body, which a gradient recomputes."""
+
+    saved: Literal["nothing", "dots", "offloaded_dots"] = "nothing"
 
 
 class Vmap(RegionOp, frozen=True):

@@ -67,6 +67,18 @@ class Reshard(Movement, frozen=True):
         return operand
 
 
+class Offload(Movement, frozen=True):
+    """Leaves the value and its sharding as they are, and moves it to this kind of memory."""
+
+    to: Literal["host", "device"]
+
+    def infer(self, operand: TensorType) -> TensorType:
+        return operand
+
+    def reference(self, operand: Array) -> Array:
+        return operand
+
+
 class OptimizationBarrier(Movement, frozen=True):
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return operands

@@ -1,0 +1,1 @@
+"""The pieces that training steps are composed of: loops, layers, gradients and their sums."""
