@@ -31,7 +31,7 @@ def main(count=5000):
             if not can_screen(case):
                 left_out += 1
                 continue
-            simulated = screener.alone(ran)
+            simulated = screener.screen_alone(ran)
             verdict = simulated.verdict
             if is_beyond_simulator(simulated):
                 verdict = "cannot be simulated"

@@ -1,5 +1,6 @@
 """What the benchmarks share: CPU time over all processes, and the plain loop."""
 
+import argparse
 import os
 import random
 import resource
@@ -10,6 +11,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 from shardcheck import store
 from shardcheck.backends import Backend
+from shardcheck.checker import Checker
 from shardcheck.options import BackendOptions
 from shardcheck.session import Session
 from shardcheck_oracles import coverage
@@ -19,6 +21,15 @@ def cpu_seconds():
     """Workers count once they have ended."""
     whose = (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
     return sum(usage.ru_utime + usage.ru_stime for usage in map(resource.getrusage, whose))
+
+
+def arguments():
+    """The backend's options, and then the numbers on the command line."""
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--target")
+    parser.add_argument("numbers", type=int, nargs="*")
+    given = parser.parse_args()
+    return BackendOptions(None if given.target else "cpu", target=given.target), *given.numbers
 
 
 def fresh_seed():
@@ -34,14 +45,15 @@ def new_session(backend, command):
     return Session(backend, store.RunWriter(scratch(), summary))
 
 
-def plain_loop(cases):
+def plain_loop(cases, options=None):
     """Compiles, runs and compares one case at a time, with no triage.
 
     It gets our quick restarts after an abort for free. Gives its CPU time and its coverage.
     """
     started, features = cpu_seconds(), set()
-    with Backend(BackendOptions("cpu")) as backend:
+    with Backend(options or BackendOptions("cpu")) as backend:
         for case in cases(backend.target):
-            outcome = backend.first.judged(case)
+            # On a target, `judged` would go on to find the pass behind a wrong value.
+            outcome = Checker.judged(backend.first, case)
             features |= coverage.features(coverage.uses(case), outcome.witnesses)
     return cpu_seconds() - started, features

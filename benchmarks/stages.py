@@ -1,36 +1,32 @@
 """Where the time goes in a screen of packs that hold together.
 
-python benchmarks/stages.py [CASES]
+python benchmarks/stages.py [--target NAME] [CASES]
 """
 
 import os
-import sys
 import time
 from collections import Counter
 
-from common import Backend, BackendOptions, fresh_seed
+from common import Backend, arguments, fresh_seed
 from shardcheck_generators.steering import Explorer
 
 PACK = 12
 
 
-def sound_packs(count):
+def sound_packs(options, count):
     packs = []
-    with Backend(BackendOptions("cpu")) as backend:
-        explorer, screener = (
-            Explorer(backend.target, fresh_seed()),
-            backend.own_screener(backend.first),
-        )
+    with Backend(options) as backend:
+        explorer = Explorer(backend.target, fresh_seed())
         while len(packs) * PACK < count:
             cases = [each.case for each in explorer.batch()[:PACK] if not each.case.partitioner]
-            if len(cases) == PACK and isinstance(screener.together(cases), list):
+            if len(cases) == PACK and isinstance(backend.first.screen(cases), list):
                 packs.append(cases)
-    return packs
+    return packs, backend.environment
 
 
-def main(count=600):
-    packs, seconds = sound_packs(count), Counter()
-    os.environ.update(BackendOptions("cpu").process_environment(), TF_CPP_MIN_LOG_LEVEL="2")
+def main(options, count=600):
+    (packs, environment), seconds = sound_packs(options, count), Counter()
+    os.environ.update(options.process_environment(), TF_CPP_MIN_LOG_LEVEL="3")
     import jax
 
     from shardcheck import simulation
@@ -48,16 +44,17 @@ def main(count=600):
 
         setattr(owner, name, timed)
 
+    screen.screen(packs[0], environment)  # This one loads the compiler.
     time_calls(jax.stages.Traced, "lower", "lowering")
     time_calls(jax.stages.Lowered, "compile", "XLA's passes")
     time_calls(simulation, "judged", "simulating and judging")
     started = time.process_time()
     for pack in packs:
-        screen.screen(pack, "shardy")
+        screen.screen(pack, environment)
     seconds["writing and tracing"] = time.process_time() - started - seconds.total()
     for stage, spent in seconds.most_common():
         print(f"{spent / len(packs) / PACK * 1e3:.1f} CPU ms a case: {stage}")
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*arguments())

@@ -1,11 +1,12 @@
 """Cases per CPU-second: `hunt` against a plain loop on the same cases.
 
-python benchmarks/throughput.py [CASES [SAMPLE]]: the plain loop runs every SAMPLE-th case.
+python benchmarks/throughput.py [--target NAME] [CASES [SAMPLE]]
+
+The plain loop runs every SAMPLE-th case.
 """
 
 import contextlib
 import resource
-import sys
 import time
 import traceback
 from collections import Counter
@@ -14,7 +15,7 @@ import psutil
 
 from common import (
     Backend,
-    BackendOptions,
+    arguments,
     cpu_seconds,
     fresh_seed,
     new_session,
@@ -40,6 +41,8 @@ def megabytes():
 PURPOSES = {
     "triage": "triage",
     "_confirm": "real runs",
+    "_note_passes": "finding the cases behind passes",
+    "_check_together": "packs that fail only as a whole",
     "_split": "splitting spoiled packs",
     "_screen": "first screens",
 }
@@ -64,7 +67,7 @@ def timing_workers():
     Worker.call = call
 
 
-def main(count=50_000, sample=50):
+def main(options, count=50_000, sample=50):
     kept, memory, drawn, started, seed = [], {}, 0, cpu_seconds(), fresh_seed()
 
     def limited(jobs):
@@ -79,7 +82,7 @@ def main(count=50_000, sample=50):
             if drawn >= count:
                 return
 
-    with timing_workers() as seconds, Backend(BackendOptions("cpu")) as backend:
+    with timing_workers() as seconds, Backend(options) as backend:
         session = new_session(backend, "hunt")
         Hunt(session, seed, None, scratch() / "corpus").run(backend.checkers(1), 1, limited)
         report = session.writer.finish(complete=True)
@@ -87,7 +90,7 @@ def main(count=50_000, sample=50):
     seconds["the parent"] = time.process_time()
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10
     cases = [formats.parse_case(text, "the sample") for text in kept]
-    plain = plain_loop(lambda _: cases)[0] / len(cases)
+    plain = plain_loop(lambda _: cases, options)[0] / len(cases)
     print(f"{backend.environment}, seed {seed}: {drawn} cases, results in {report.folder}")
     print(f"screened {report.summary.screened}, run {dict(report.counts)}")
     print(f"MB in the parent and the largest worker, by cases drawn: {memory}")
@@ -98,4 +101,4 @@ def main(count=50_000, sample=50):
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*arguments())

@@ -2,8 +2,10 @@
 
 import itertools
 import json
+import socket
 import subprocess
 import sys
+import textwrap
 import time
 from pathlib import Path
 
@@ -127,3 +129,40 @@ def all_gone(processes):
             return True
 
     return wait_for(lambda: all(map(gone, processes)), 20)
+
+
+def stand_in(folder, code, platform=None):
+    """Variables that make workers run this code as they start, and take CPU for this platform."""
+    if platform:
+        code = f"probe.platform_name = lambda: {platform!r}\n{textwrap.dedent(code)}"
+    head = "import atexit, os, pathlib, time\nimport jax\nfrom shardcheck.backend import probe\n"
+    head += f"HERE = pathlib.Path({str(folder)!r})\n"
+    body = textwrap.indent(head + textwrap.dedent(code), "    ")
+    guard = "import sys\nif 'shardcheck.backend.serve' in sys.orig_argv:\n"
+    Path(folder, "sitecustomize.py").write_text(guard + body)
+    return {"PYTHONPATH": str(folder)}
+
+
+def pytest_suite(folder, *options, **settings):
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "--pyargs",
+        "shardcheck.suite",
+        "-p",
+        "no:cacheprovider",
+    ]
+    return subprocess.Popen(
+        [*command, "--out", str(folder / "out"), *map(str, options)],
+        cwd=folder,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        **settings,
+    )
+
+
+def free_address(host="127.0.0.1"):
+    with socket.create_server((host, 0)) as probe:
+        return f"{host}:{probe.getsockname()[1]}"

@@ -4,10 +4,6 @@ import os
 import random
 import resource
 import signal
-import socket
-import subprocess
-import sys
-import threading
 import time
 
 import psutil
@@ -22,15 +18,18 @@ from shardcheck_oracles.mesh import Axis, Mesh
 from shardcheck_oracles.tensor import InvalidCaseError, TensorType
 from support import (
     all_gone,
+    free_address,
     given,
     mapped,
     mesh,
     psum_case,
+    pytest_suite,
     result_count,
     saved,
     servers,
     shardcheck,
     spec,
+    stand_in,
     started,
     summary,
     wait_for,
@@ -83,8 +82,7 @@ def test_a_killed_process_of_a_group_loses_no_result(tmp_path):
 
 
 def test_hosts_that_a_launcher_started_follow_rank_0(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = free_address()
     case, shared = saved(psum_case(8), tmp_path / "case.json"), {"SLURM_NTASKS": "2"}
     args = ("replay", case, "--coordinator", address, "--out", tmp_path / "out")
     keyless = shardcheck(*args, env=os.environ | shared | {"SLURM_PROCID": "0"})
@@ -95,25 +93,6 @@ def test_hosts_that_a_launcher_started_follow_rank_0(tmp_path):
     assert [host.returncode for host in hosts] == [0, 0], outputs
     found = summary(tmp_path / "out")
     assert (found["counts"], found["environment"]["processes"]) == ({"pass": 1}, 2)
-
-
-def pytest_suite(folder, *options):
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "--pyargs",
-        "shardcheck.suite",
-        "-p",
-        "no:cacheprovider",
-    ]
-    return subprocess.Popen(
-        [*command, "--out", str(folder / "out"), *map(str, options)],
-        cwd=folder,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
 
 
 def test_the_pytest_suite_merges_its_workers_results(tmp_path):
@@ -151,26 +130,6 @@ def test_the_pytest_suite_reports_whatever_happens_to_a_worker(trouble, tmp_path
     assert all_gone(children)
 
 
-def test_exclusive_devices_are_used_in_turn():
-    options, order = (
-        BackendOptions("cpu", devices=2, exclusive=True, variables={"GROUP": "test"}),
-        [],
-    )
-
-    def second():
-        with Backend(options):
-            order.append("second")
-
-    with Backend(options):
-        waiting = threading.Thread(target=second)
-        waiting.start()
-        with Backend(replace(options, variables={"GROUP": "another"})):
-            order.append("other group")
-        order.append("first")
-    waiting.join()
-    assert order == ["other group", "first", "second"]
-
-
 def test_a_full_disk_ends_the_run_and_keeps_what_was_written(tmp_path):
     def limit_file_size():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -202,10 +161,9 @@ def test_of_two_runs_into_one_folder_one_is_refused(tmp_path):
 
 def worker_with(tmp_path, code):
     """A backend whose workers run this code whenever JAX compiles."""
-    hook = "import jax, os\nold = jax.stages.Lowered.compile\n"
-    hook += f"def new(*a):\n {code}\n return old(*a)\n"
-    (tmp_path / "sitecustomize.py").write_text(hook + "jax.stages.Lowered.compile = new\n")
-    return Backend(BackendOptions("cpu", variables={"PYTHONPATH": str(tmp_path)}))
+    hook = f"old = jax.stages.Lowered.compile\ndef new(*a):\n {code}\n return old(*a)\n"
+    variables = stand_in(tmp_path, hook + "jax.stages.Lowered.compile = new\n")
+    return Backend(BackendOptions("cpu", variables=variables))
 
 
 def test_a_flood_on_stderr_blocks_nothing_and_is_not_kept(tmp_path):

@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from shardcheck.backends import Backend
 from shardcheck.hlo.reader import ModuleReader
-from shardcheck.hlo.text import leaves_before, replica_groups
+from shardcheck.hlo.text import elements, replica_groups
 from shardcheck.options import BackendOptions
 from shardcheck.packing import Packer
-from shardcheck.simulation import can_screen, is_beyond_simulator, simulate
+from shardcheck.simulation import SimulatorError, can_screen, is_beyond_simulator, simulate
 from shardcheck.triage import catalogue
 from shardcheck.triage.known_faults import KNOWN_FAULTS
 from shardcheck_generators.steering import Candidate
@@ -30,7 +30,12 @@ def test_every_spelling_of_replica_groups(text):
 
 def test_nested_tuples_are_flattened():
     shape = "(f32[2]{0}, (s32[], (), f32[1,2]{1,0}), /*index=2*/pred[])"
-    assert [leaves_before(shape, index) for index in range(3)] == [0, 1, 3]
+    assert [(leaves.start, leaves.stop) for _, leaves in elements(shape)] == [
+        (0, 1),
+        (1, 3),
+        (3, 4),
+    ]
+    assert elements(shape)[2][0] == "pred[]"
 
 
 def test_a_complex_constant_is_read_whole():
@@ -54,17 +59,26 @@ ENTRY main {
 """
 
 
-def test_a_comparator_may_bitcast_and_a_broken_module_is_only_beyond_the_simulator():
+def test_a_comparator_may_bitcast():
     ran = simulate(SORT, 2, [[np.array([3, 1, 2], "f")]])
     assert [each.tolist() for each in ran.buffers(*ran.program.returns)] == [[1, 2, 3]] * 2
-    with pytest.raises(NotImplementedError, match="the simulator lacks"):
-        simulate(SORT.replace("dimensions={0}", "dimensions={4}"), 2, [[np.zeros(3, "f")]])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "verdict"),
+    [("sort(x)", "shuffle(x)", "inconclusive"), ("dimensions={0}", "dimensions={4}", "harness")],
+)
+def test_what_the_simulator_lacks_is_told_from_where_it_goes_wrong(old, new, verdict):
+    with pytest.raises(SimulatorError) as raised:
+        simulate(SORT.replace(old, new), 2, [[np.zeros(3, "f")]])
+    assert raised.value.failure.verdict == verdict
+    assert is_beyond_simulator(raised.value.failure.outcome()) == (verdict == "inconclusive")
 
 
 def test_a_module_with_too_many_buffers_is_beyond_the_simulator():
     steps = "".join(f"  v{n + 1} = f32[] negate(v{n})\n" for n in range(300))
     text = f"ENTRY main {{\n  v0 = f32[] parameter(0)\n{steps}  ROOT r = f32[] negate(v300)\n}}"
-    with pytest.raises(NotImplementedError, match="so many devices"):
+    with pytest.raises(SimulatorError, match="so many devices"):
         simulate(text, 4096, [[np.zeros((), "f")]])
 
 
@@ -78,7 +92,7 @@ def test_a_failure_that_the_backend_lacks_on_a_smaller_mesh_is_no_finding(tmp_pa
         screener = other.own_screener(other.first)
         investigation = session_in(tmp_path, backend).investigation(backend.first, screener)
         investigation.bench.screening = True
-        outcome = screener.alone(case)
+        outcome = screener.screen_alone(case)
         assert outcome.verdict == "mismatch"
         assert list(investigation.findings(case, outcome)) == []
 
@@ -86,7 +100,7 @@ def test_a_failure_that_the_backend_lacks_on_a_smaller_mesh_is_no_finding(tmp_pa
 def test_the_simulator_agrees_with_the_backend(backend, needs_hook):
     screener = backend.own_screener(backend.first)
     cases = list(filter(can_screen, generated(150, seed=1)))
-    outcomes = [(case, screener.alone(case)) for case in cases]
+    outcomes = [(case, screener.screen_alone(case)) for case in cases]
     simulated = [pair for pair in outcomes if not is_beyond_simulator(pair[1])]
     assert len(simulated) >= 0.95 * len(cases)
     assert {case.execution for case, _ in simulated} == set(get_args(Execution))

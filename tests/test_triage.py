@@ -122,7 +122,9 @@ SUCCESSORS = {
 }
 
 
-@pytest.mark.parametrize("fault", KNOWN_FAULTS, ids=lambda fault: fault.id)
+@pytest.mark.parametrize(
+    "fault", [f for f in KNOWN_FAULTS if "cpu" in f.compilers], ids=lambda fault: fault.id
+)
 def test_each_reproducer_fails_in_just_the_versions_that_the_catalogue_gives(fault, backend):
     case = catalogue.reproducer(fault)
     outcome = backend.first.judged(case)
@@ -148,7 +150,7 @@ def test_edits_never_raise_and_mostly_give_valid_cases():
         "bypasses",
     ):
         edits.append(lambda case, name=name: map(pruned, getattr(Cuts(case), name)()))
-    cases = generated(40, ["programs", "transforms", "collectives"], seed=5)
+    cases = generated(40, ["programs", "transforms", "collectives", "training"], seed=5)
     cases += generated(40, ["placement"], seed=5)
     valid = [is_valid(each) for case in cases for edit in edits for each in edit(case)]
     assert sum(valid) > len(valid) / 2

@@ -239,6 +239,9 @@ class Hunt:
         hand.failures.confirmed |= outcome.failed
         with self._lock:
             self.packer.met(case, found)
+            self.explorer.failures_by_option.update(
+                name for each in found for name in catalogue.needed_options(each)
+            )
             if screened and screened.verdict == "mismatch" and outcome.verdict != "unsupported":
                 summary.drifted += summary.environment.builtin_cpu and not found
         return found

@@ -60,6 +60,8 @@ class Explorer:
         self._shares = topics.shares(self._topics)
         self.changes: Counter[str] = Counter()
         """How many modules each of the GPU compiler's collective passes has changed."""
+        self.failures_by_option: Counter[str] = Counter()
+        """How many cases have failed for a cause that needs each compiler option."""
         self._reaching: dict[str, list[Entry]] = defaultdict(list)
 
     def _build(self, topic: str, target: Target, wide: bool, recorded: Sequence[int]) -> Candidate:
@@ -131,8 +133,9 @@ class Explorer:
             for index, topic in enumerate(self.random.choices(self._topics, shares, k=count))
         ]
         accepted = self.target.compiler_options
-        options = tunings.drawn(choose, accepted, urgency=self._urgency())
-        if parent and parent.options and choose.chance(0.5):
+        options = tunings.for_pack(choose, accepted, self._urgency(), self.failures_by_option)
+        worn = parent and any(self.failures_by_option[name] for name, _ in parent.options)
+        if parent and parent.options and not worn and choose.chance(0.5):
             options = tuple(each for each in parent.options if each in accepted)
         batch = [
             Candidate(case.with_options(options), entry and replace(entry, options=options))

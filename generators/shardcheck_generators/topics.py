@@ -52,8 +52,7 @@ class Topic(NamedTuple):
         case = self._of_modest_size(choose, target)
         if is_bitwise(case) or not target.compiler_options:
             return case
-        names = set(case.program.op_names())
-        return case.with_options(tunings.drawn(choose, target.compiler_options, names))
+        return case.with_options(tunings.for_case(choose, target.compiler_options, case))
 
     def _of_modest_size(self, choose: Choices, target: Target) -> Case:
         """Some shapes grow with the cube of a mesh axis, so a huge case is drawn again.

@@ -1,9 +1,10 @@
 """Compiler options that must not change a program's values, and how they are drawn."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from shardcheck_generators.choices import Choices
+from shardcheck_oracles.case import Case
 from shardcheck_oracles.compiling import Compiler, Option, Options, OptionValue
 
 
@@ -14,6 +15,10 @@ class Tuning(NamedTuple):
     """An op without which it does nothing."""
     opens: tuple[str, ...] = ()
     """The collective passes that it switches on, or lets small programs reach."""
+
+    @property
+    def replaces_all_reduce(self) -> bool:
+        return not {"all-reduce-decomposer", "all-reduce-blueconnect"}.isdisjoint(self.opens)
 
 
 def _gpu(needs: str = "", *opens: str, **options: OptionValue) -> Tuning:
@@ -105,23 +110,38 @@ def offered(compiler: Compiler) -> list[Option]:
     return list({option: None for tuning in TUNINGS.get(compiler, ()) for option in tuning.options})
 
 
-def drawn(
-    choose: Choices,
-    accepted: Options,
-    op_names: Collection[str] | None = None,
-    urgency: Mapping[str, float] | None = None,
-) -> Options:
-    """Each tuning is on or off, and so are all. `urgency` raises the odds of some passes'."""
+def _drawn(choose: Choices, accepted: Options, odds: Callable[[Tuning], float]) -> Options:
+    """Each tuning is on or off at random, and now and then they are all off."""
     density = choose.pick(_DENSITIES) if accepted else 0
     chosen: dict[str, OptionValue] = {}
     for tuning in _ALL if density else ():
         options = {name: value for name, value in tuning.options if (name, value) in accepted}
-        if options and (op_names is None or not tuning.needs or tuning.needs in op_names):
-            # One that is for an op gets fewer cases to try, so it is tried on more of them.
-            odds: float = 2 if tuning.needs and op_names is not None else 1
-            odds += (
-                max((urgency.get(name, 0) for name in tuning.opens), default=0) if urgency else 0
-            )
-            if choose.chance(min(density * odds, 0.6)):
-                chosen |= options
+        if options and choose.chance(min(density * odds(tuning), 0.6)):
+            chosen |= options
     return tuple(sorted(chosen.items()))
+
+
+def for_case(choose: Choices, accepted: Options, case: Case) -> Options:
+    names = set(case.program.op_names())
+
+    def odds(tuning: Tuning) -> float:
+        if case.law and tuning.replaces_all_reduce:  # The law would lose its witness.
+            return 0
+        if not tuning.needs:
+            return 1
+        # One that is for an op has fewer cases to be tried on, so it gets more of them.
+        return 2 if tuning.needs in names else 0
+
+    return _drawn(choose, accepted, odds)
+
+
+def for_pack(
+    choose: Choices, accepted: Options, urgency: Mapping[str, float], repeats: Mapping[str, int]
+) -> Options:
+    """Favours the passes that have done little, and not options whose faults keep coming back."""
+
+    def odds(tuning: Tuning) -> float:
+        wanted = max((urgency[name] for name in tuning.opens), default=0)
+        return (1 + wanted) / (1 + max(repeats.get(name, 0) for name, _ in tuning.options))
+
+    return _drawn(choose, accepted, odds)

@@ -44,10 +44,11 @@ def expected_outputs(case: Case, accuracy: Accuracy = STANDARD) -> list[Value]:
 def apply(
     op: ops.Op, operands: Sequence[Value], *, bounded: bool = True, accuracy: Accuracy = STANDARD
 ) -> list[Value]:
-    result = op.reference(*[operand.array for operand in operands])
-    arrays = several(result)
+    given = [operand.array for operand in operands]
     if not bounded:
-        return [Value(array) for array in arrays]
+        return [Value(array) for array in several(op.computed(*given))]
+    result = op.reference(*given)
+    arrays = several(result)
     if isinstance(op, ops.Constant):
         return [maybe_flushed(Value(result))]
     slack = op.slack(operands, result)

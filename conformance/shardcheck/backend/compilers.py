@@ -26,6 +26,12 @@ _SKIPPED_ON_CPU = (
     "dot-library-passes", "fusion", "fusion-wrapper", "simplification after layout assignment",
     "cpu-parallel-task-assigner", "copy-insertion",
 )  # fmt: skip
+# These choose and tune a GPU's kernels, and take most of the time that is left.
+_SKIPPED_ON_GPU = (
+    "priority-fusion", "multi_output_fusion", "multi-phase-fusion", "autotuner", "config-assigner",
+    "triton-gemm-rewriter", "triton-softmax-rewriter", "cudnn-fused-convolution-rewriter",
+    "fusion-dispatch-pipeline", "remat-pipeline",
+)  # fmt: skip
 
 
 class Module(NamedTuple):
@@ -85,6 +91,7 @@ class TargetCompiler(NamedTuple):
     in_full: bool = False
     """Otherwise it stops before code generation."""
     each_pass: bool = False
+    skipped: Sequence[str] = ()
 
     @property
     def devices(self) -> Sequence[Any]:
@@ -94,6 +101,8 @@ class TargetCompiler(NamedTuple):
         with tempfile.TemporaryDirectory() as folder:
             dump, executable = Dump(folder), None
             options = {**options, **dump.options(each_pass=self.each_pass)}
+            if self.skipped:
+                options = without_passes(options, self.skipped)
             try:
                 executable = compile_(options if self.in_full else options | dump.stopping_early())
             except jax.errors.JaxRuntimeError:
@@ -106,4 +115,5 @@ class TargetCompiler(NamedTuple):
 
 
 def screening(environment: Environment) -> Compiler:
-    return TargetCompiler(environment.target) if environment.target else CpuScreen()
+    target = environment.target
+    return TargetCompiler(target, skipped=_SKIPPED_ON_GPU) if target else CpuScreen()

@@ -8,6 +8,8 @@ from shardcheck_oracles.compiling import COLLECTIVE_PASSES, PARTITIONER, OptionV
 
 _CHANGED = re.compile(r'pass_name: "([^"]*)"[^}]*?module_changed: true')
 _STAGE = re.compile(r"\.(\d{4,})\.([^.]*)\.after_([^.]*)\.before_[^.]*\.txt")
+_PARTITIONING = (PARTITIONER, "sharding-remover")
+"""For one device, the second takes the place of the first."""
 
 
 class Stage(NamedTuple):
@@ -64,7 +66,5 @@ class Dump:
                 name = f"the start of {pipeline}" if after == "pipeline-start" else after
                 found[int(number)] = Stage(name, path.read_text())
         stages = [found[number] for number in sorted(found)]
-        names = [stage.compiler_pass for stage in stages]
-        if PARTITIONER in names:
-            stages = stages[names.index(PARTITIONER) :]
-        return [*stages, Stage("buffer-assignment", final.read_text())]
+        first = next((n for n, each in enumerate(stages) if each.compiler_pass in _PARTITIONING), 0)
+        return [*stages[first:], Stage("buffer-assignment", final.read_text())]

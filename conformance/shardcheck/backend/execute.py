@@ -41,10 +41,10 @@ def partitioner_of(case: Case, environment: Environment) -> Partitioner:
     return case.partitioner or environment.partitioner
 
 
-def load(case: Case, types: Types, environment: Environment) -> dict[str, Any]:
+def load(case: Case, types: Types, given: Options = ()) -> dict[str, Any]:
     namespace = {**vars(compat), **vars(runtime), "base64": base64, "zlib": zlib}
     exec(compile(case_source(case, types), _SOURCE_NAME, "exec"), namespace)
-    given = environment.compiler_options  # Those that a case can hold are in it already.
+    # Those that a case can hold are in it already.
     namespace["options"] |= {name: value for name, value in given if not is_storable(name, value)}
     return namespace
 
@@ -83,7 +83,7 @@ def failure_of(error: Exception) -> Failure:
     if isinstance(error, jax.errors.JaxRuntimeError):
         text = str(error)[:_LONGEST_MESSAGE]
         refused = text.startswith(("UNIMPLEMENTED", "RESOURCE_EXHAUSTED", _NO_SUCH_OPTION))
-        return Failure("unsupported" if refused else "error", text)
+        return Failure("unsupported", " ".join(text.split())) if refused else Failure("error", text)
     if type(error).__name__ == "MLIRError" or "verifier errors" in message:
         return Failure("error", " ".join(message.splitlines()[:3]) + "\n" + message)
     raised = dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("RAISE_VARARGS", "RERAISE")
@@ -163,7 +163,7 @@ def lowered_texts(case: Case, environment: Environment) -> dict[str, str]:
     types, log = case_types(case), _StoppingLog()
     configure(partitioner_of(case, environment), x64=needs_x64(types))
     with contextlib.suppress(_LoweredError):
-        load(case, types, environment)["run"](
+        load(case, types, environment.compiler_options)["run"](
             [given.content(case.mesh) for given in case.inputs], log
         )
     return _texts(log)
@@ -180,7 +180,7 @@ def plan(case: Case, environment: Environment) -> Observation:
     types, partitioner = program_types(case, limited=False), partitioner_of(case, environment)
     configure(partitioner, x64=needs_x64(types))
     try:
-        namespace = load(case, types, environment)
+        namespace = load(case, types, environment.compiler_options)
         with jax.set_mesh(namespace["mesh"]):
             jitted = jax.jit(namespace["program"], out_shardings=tuple(namespace["out_shardings"]))
             lowered = jitted.lower(*abstract_arguments(case, namespace))
@@ -210,7 +210,7 @@ def run_side(
     configure(partitioner, x64=needs_x64(types))
     log: runtime.Log = []
     try:
-        namespace = load(case, types, environment)
+        namespace = load(case, types, environment.compiler_options)
         namespace.update(stand_ins)
         namespace["options"] = dict(dumping) | namespace["options"]
         inputs = [given.content(case.mesh) for given in case.inputs]

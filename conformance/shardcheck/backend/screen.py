@@ -25,7 +25,8 @@ def _packed_module(
     refused: dict[int, Failure],
 ) -> compilers.Module:
     """A case that cannot be traced goes into `refused`, and gives zeros in the module."""
-    namespaces = [execute.load(*pair, environment) for pair in zip(cases, types, strict=True)]
+    given = environment.compiler_options
+    namespaces = [execute.load(*pair, given) for pair in zip(cases, types, strict=True)]
 
     def traced(index: int, arguments: Any) -> Any:
         try:

@@ -29,7 +29,7 @@ def plan(case: Case, environment: Environment) -> Observation:
     execute.configure(partitioner, x64=needs_x64(types))
     compiler = _compiler(environment)
     try:
-        namespace = execute.load(case, types, environment)
+        namespace = execute.load(case, types, environment.compiler_options)
         arguments = execute.abstract_arguments(case, namespace)
         lowered, _ = lowered_for(
             compiler, namespace["program"], arguments, namespace["out_shardings"]

@@ -79,11 +79,16 @@ def _matmul(body: Steps, i: Instruction, args: Ints, types: Types) -> Ints:
     return (body.add(ops.Convert(i.types[0].dtype), x),)
 
 
-def _forward(i: Instruction) -> tuple[ops.Convolution, Ints]:
+def _forward(
+    i: Instruction, image: TensorType, kernel: TensorType, output: TensorType
+) -> tuple[ops.Convolution, Ints]:
     """Each of cuDNN's calls has the attributes of the forward convolution."""
     if re.search(r"dim_labels=\S*\?", i.attributes):
         raise UnreadableError("a convolution of vectorized features")
     op, reversed_dims = attributes.convolution(i)
+    wanted = (image.shape[op.lhs_layout[0]] // op.batch_groups, kernel.shape[op.rhs_layout[0]])
+    if sizes(output, op.result_layout[:2]) != wanted:
+        raise UnreadableError("a call of cuDNN whose shapes do not agree")
     return replace(op, dtype=_accumulator(i.types[0]).dtype), reversed_dims
 
 
@@ -105,7 +110,7 @@ def _finished(body: Steps, i: Instruction, x: int, rest: Ints = (), feature_dim:
 
 
 def _convolution(body: Steps, i: Instruction, args: Ints, types: Types) -> Ints:
-    op, reversed_dims = _forward(i)
+    op, reversed_dims = _forward(i, types[0], types[1], i.types[0])
     x = body.add(op, args[0], body.add(ops.Reverse(reversed_dims), args[1]))
     return _finished(body, i, x, args[2:], op.result_layout[1])
 
@@ -122,7 +127,7 @@ def _fitted(dim: ops.WindowDim, size: int, positions: int) -> ops.WindowDim:
 
 def _input_gradient(body: Steps, i: Instruction, args: Ints, types: Types) -> Ints:
     """The output's gradient, spread out by the strides, meets the kernel back to front."""
-    (op, reversed_dims), (gradient, kernel) = _forward(i), args
+    (op, reversed_dims), (gradient, kernel) = _forward(i, i.types[0], types[1], types[0]), args
     groups, (outputs, inputs, *space) = op.feature_groups, sizes(types[1], op.rhs_layout)
     flipped = tuple(dim for dim in op.rhs_layout[2:] if dim not in reversed_dims)
     kernel = body.add(ops.Transpose(op.rhs_layout), body.add(ops.Reverse(flipped), kernel))
@@ -141,7 +146,7 @@ def _input_gradient(body: Steps, i: Instruction, args: Ints, types: Types) -> In
 
 def _kernel_gradient(body: Steps, i: Instruction, args: Ints, types: Types) -> Ints:
     """The output's gradient is the kernel here, and the batch is what is summed over."""
-    op, reversed_dims = _forward(i)
+    op, reversed_dims = _forward(i, types[0], i.types[0], types[1])
     lengths = sizes(types[0], op.lhs_layout[2:]), sizes(types[1], op.result_layout[2:])
     window = tuple(
         _fitted(ops.WindowDim(m, d.window_dilation, d.low, 0, 1, d.stride), n, d.size)

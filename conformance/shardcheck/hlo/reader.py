@@ -65,7 +65,7 @@ class ModuleReader:
     def reducer(self, instruction: Instruction, key: str = "to_apply") -> Instruction | None:
         """The one op of a reducer, apart from conversions to a wider type."""
         listed = self.computations[instruction.get(key).lstrip("%")]
-        working = [each for each in listed if each.opcode not in ("parameter", "convert")]
+        working = [each for each in listed if each.opcode not in ("parameter", "convert", "copy")]
         if not working:
             return next(
                 (each for each in listed if each.opcode == "parameter" and each.operands == "1"),

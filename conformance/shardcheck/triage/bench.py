@@ -84,8 +84,15 @@ class Bench:
     def stock_has(self, fault: KnownFault, case: Case, outcome: Outcome) -> bool:
         """Whether XLA as it is released fails this case, in a compiler that has the fault."""
         if "cpu" in fault.compilers:
-            on_message_alone = bool(self.environment.target) and fault.distinctive
-            return on_message_alone or self.builtin_cpu(case, outcome) == "wrong"
+            # Each compiler simplifies a program in its own way before the partitioner gets it.
+            # So an error needs only its message, but a wrong value says too little by itself.
+            by_message = outcome.verdict != "mismatch"
+            if (by_message and self.environment.target) or self.builtin_cpu(
+                case, outcome
+            ) == "wrong":
+                return True
+            if not by_message:
+                return False
         if self.environment.target:
             return True
         target = self._nearest_target()

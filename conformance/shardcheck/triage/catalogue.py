@@ -13,7 +13,7 @@ from shardcheck.triage.known_faults import KNOWN_FAULTS
 from shardcheck.triage.sites import sites
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.outcome import Outcome
-from shardcheck_oracles.run import Environment
+from shardcheck_oracles.run import Environment, Finding
 
 
 @cache
@@ -43,12 +43,21 @@ def descriptions(
     for fault in KNOWN_FAULTS:
         if (
             re.match(fault.symptom, symptom, re.DOTALL)
-            and outcome.compiler_pass in ("", fault.stage)
+            and outcome.compiler_pass in ("", *fault.passes)
+            and (not fault.option or fault.option in dict(case.compiler_options))
             and fault.partitioner in (None, partitioner)
             and affects(fault, environment.jax)
             and (values := {v for site in places if fault.site(site) for v in site.step.results})
         ):
             yield fault, values
+
+
+def needed_options(finding: Finding) -> list[str]:
+    if finding.known:
+        return [
+            fault.option for fault in KNOWN_FAULTS if fault.id == finding.known and fault.option
+        ]
+    return [name for name, _ in finding.case.compiler_options]
 
 
 def reproducer(fault: KnownFault) -> Case:

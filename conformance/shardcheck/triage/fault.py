@@ -35,8 +35,12 @@ class KnownFault(NamedTuple):
     report: str = ""
     compilers: tuple[Compiler, ...] = ("cpu", "gpu")
     """Those that have it. A vendor's own is taken to be able to inherit CPU's."""
-    stage: str = PARTITIONER
-    """The pass or the check where it shows. On a target, a wrong value must come from this pass."""
+    passes: tuple[str, ...] = (PARTITIONER,)
+    """On a target, a wrong value must come from one of these."""
+    check: str = ""
+    """Where the GPU compiler fails, for a fault of its own that is no wrong value."""
+    option: str = ""
+    """A compiler option without which it cannot happen."""
 
 
 def is_op(

@@ -13,6 +13,7 @@ from shardcheck.triage.cuts import Cuts
 from shardcheck.triage.fault import KnownFault
 from shardcheck.triage.shrink import Shrinker, is_valid
 from shardcheck_oracles.case import Case
+from shardcheck_oracles.compiling import COLLECTIVE_PASSES
 from shardcheck_oracles.outcome import Outcome
 from shardcheck_oracles.rewrite import renumbered
 from shardcheck_oracles.run import Finding
@@ -56,6 +57,7 @@ class Investigation:
         fitting = [each for each in self._suspicions(case, outcome) if each[0].id in known]
         # A wrong value, or a bare signal, says too little about its cause.
         telling = outcome.verdict in ("error", "crash") and not outcome.detail.startswith("killed")
+        telling |= outcome.compiler_pass in COLLECTIVE_PASSES
         fitting = [(fault, steps) for fault, steps in fitting if fault.distinctive or telling]
         for fault, culprits in sorted(fitting, key=lambda each: not each[0].distinctive):
             if self.bench.stock_has(fault, case, outcome):
@@ -138,6 +140,9 @@ class Investigation:
                 [fault.id for fault, _ in self._suspicions(*candidate)][:1] == fitting[:1]
             )
             shrinker.simplify()
+            if fitting and not suspicion and bench.environment.target:
+                # Its partitioner is CPU's, but gets the program simplified in another way.
+                suspicion = self._known(shrinker.case, shrinker.outcome, simulated=simulated)
         finding = _finding(shrinker, suspicion)
         if simulated:
             finding = replace(finding, outcome=bench.run(finding.case))
@@ -199,5 +204,8 @@ def remains(case: Case, fault: KnownFault | None, culprits: set[int]) -> Case | 
     """The case without what sets a fault off, if anything of it is left."""
     if case.law:
         return None
+    if fault and fault.option:
+        others = tuple(each for each in case.compiler_options if each[0] != fault.option)
+        return replace(case, compiler_options=others)
     rest = fault.avoid(case) if fault and fault.avoid else Cuts(case).without(culprits)
     return rest if rest.program.steps and rest != case and is_valid(rest) else None

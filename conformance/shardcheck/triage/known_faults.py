@@ -4,6 +4,7 @@ from shardcheck.triage import triggers
 from shardcheck.triage.fault import WRONG_VALUE, KnownFault, is_op
 from shardcheck.triage.gpu_faults import GPU_FAULTS
 from shardcheck_oracles import ops
+from shardcheck_oracles.compiling import PARTITIONER
 
 _INCOMPATIBLE_SHARD = r"crash: Check failed: ShapeUtil::Compatible\(shard_shape, sharded_"
 _WRONG_SHAPE = (
@@ -14,6 +15,8 @@ _WRONG_SHAPE = (
 _RESHAPED_OPERAND = (
     r"error: INVALID_ARGUMENT: (?!during)|crash: Check failed: operand->shape\(\)\.is_unbounded"
 )
+_MERGING_SLICES = (PARTITIONER, "algsimp")
+"""The partitioner may leave two dynamic slices, which the simplifier then merges."""
 
 KNOWN_FAULTS: tuple[KnownFault, ...] = (
     KnownFault(
@@ -22,6 +25,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "",
         r"mismatch: .*, wanted nan",
         triggers.takes_extremum,
+        compilers=("cpu",),
     ),
     KnownFault(
         "strided-slice-wrong-start",
@@ -123,6 +127,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         WRONG_VALUE,
         is_op(ops.DynamicSlice, triggers.start_out_of_range),
         report="openxla/xla#49122",
+        passes=_MERGING_SLICES,
     ),
     KnownFault(
         "dilated-window-misplaced",
@@ -441,6 +446,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         WRONG_VALUE,
         is_op(ops.Gather, triggers.has_one_window),
         report="openxla/xla#49122",
+        passes=_MERGING_SLICES,
     ),
     KnownFault(
         "fft-layout",
@@ -449,6 +455,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         r"error: .*fft_thunk\.cc.*IsMonotonicWithDim0Major",
         is_op(ops.Fft),
         distinctive=True,
+        compilers=("cpu",),
     ),
     KnownFault(
         "vmap-of-partly-explicit-collective",
@@ -488,6 +495,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         lambda site: any(type_.traits.bits == 4 for type_ in site.results),
         unsharded_too=True,
         corrupts=True,
+        compilers=("cpu",),
     ),
     KnownFault(
         "refused-reduction-frees-twice",
@@ -496,6 +504,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         r"crash: killed by SIG",
         triggers.reduces_bitwise,
         corrupts=True,
+        compilers=("cpu",),
     ),
     KnownFault(
         "unsigned-scatter-clip",
@@ -562,7 +571,8 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "A sum of a replicated value over uneven groups is multiplied by the first group's size",
         "<0.12.2",
         WRONG_VALUE,
-        is_op(ops.AllReduce, lambda site: len(set(map(len, site.op.groups or ()))) > 1),
+        is_op(ops.AllReduce, triggers.has_uneven_groups),
+        passes=(PARTITIONER, "all-reduce-simplifier"),
     ),
     KnownFault(
         "sparse-scatter-combines-padding",
@@ -585,6 +595,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         WRONG_VALUE,
         is_op(ops.Convolution, lambda site: any(dim.low < 0 for dim in site.op.window)),
         unsharded_too=True,
+        compilers=("cpu",),
     ),
     KnownFault(
         "fft-shards-too-small",
@@ -615,6 +626,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "<0.12.0",
         WRONG_VALUE,
         is_op(ops.Gather, triggers.takes_partial_window),
+        passes=_MERGING_SLICES,
     ),
     KnownFault(
         "partly-manual-gather-groups",
@@ -645,6 +657,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         "<0.12.0",
         WRONG_VALUE,
         is_op(ops.Scatter, triggers.has_one_window),
+        passes=_MERGING_SLICES,
     ),
     KnownFault(
         "sparse-gather-loses-rows",
@@ -662,6 +675,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         r"crash: LLVM ERROR: .*__xla_cpu_runtime_PartitionId",
         is_op(ops.While | ops.Scan),
         distinctive=True,
+        compilers=("cpu",),
     ),
     KnownFault(
         "interior-pad-runs-on",
@@ -677,6 +691,7 @@ KNOWN_FAULTS: tuple[KnownFault, ...] = (
         WRONG_VALUE,
         is_op(ops.DynamicSlice, triggers.one_of_nested_slices),
         unsharded_too=True,
+        passes=_MERGING_SLICES,
     ),
     KnownFault(
         "untiled-all-to-all-negative-axis",

@@ -292,3 +292,27 @@ def one_of_unlike_windows(site: Site) -> bool:
         and step.operands == site.step.operands
     }
     return site.op.name == "reduce_window" and site.partitioned and len(kinds) > 1
+
+
+def has_uneven_groups(site: Site) -> bool:
+    return len(set(map(len, site.op.groups or ()))) > 1
+
+
+def anywhere(site: Site) -> bool:
+    """The partitioner may add a collective for any step, so the pass tells such a fault apart."""
+    return site.leaving
+
+
+def _in_loop(site: Site) -> bool:
+    return any(isinstance(op, ops.While | ops.Scan) for op in site.within)
+
+
+def scatters_in_loop(site: Site) -> bool:
+    """Written as one, or as the gradient of a gather."""
+    kind = ops.Windowed if site.transposed else ops.Scatter
+    return isinstance(site.op, kind) and _in_loop(site)
+
+
+def has_inclusive_bound(site: Site) -> bool:
+    tests = (step.op for step in site.step.regions[0].steps)
+    return any(isinstance(op, ops.Compare) and op.direction in ("le", "ge") for op in tests)

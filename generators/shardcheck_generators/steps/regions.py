@@ -42,7 +42,8 @@ class ManualBuilder(Builder):
         spec = sharding or basics.sharding(self.choose, type_.rank, axes, density=0.85)
         pairs = zip(type_.shape, spec.counts(self.mesh), strict=True)
         whole = type_.shaped(size * count for size, count in pairs)
-        given = spec if sharding or self.choose.chance(0.7) else None
+        placed_so = sharding or self.choose.chance(0.7)
+        given = spec if placed_so and not self.outer.mesh.named("manual") else None
         return self.enter(self.outer.fresh(whole, data, given), spec)
 
     def exit_spec(self, node: Node, checked: bool) -> tuple[Node, Sharding]:

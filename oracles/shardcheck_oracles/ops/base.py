@@ -29,6 +29,10 @@ class Op(Struct, frozen=True, omit_defaults=True, tag_field="op", tag=_snake_cas
     def reference(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
+    def computed(self, *operands: Array) -> Any:
+        """As a backend would, which takes operands that a case may not have, such as padding."""
+        return self.reference(*operands)
+
     def slack(self, operands: Sequence[Value], result: Any) -> Slack | tuple[Slack, ...]:
         """One slack for all results, or one each. By default, any doubt spoils everything."""
         return None if all_exact(operands) else np.array(np.inf)

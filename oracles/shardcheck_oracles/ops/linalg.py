@@ -1,5 +1,6 @@
 """Matrix products, convolutions, transforms and factorizations."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Literal
@@ -15,6 +16,7 @@ from shardcheck_oracles.tensor import (
     Array,
     DType,
     Ints,
+    InvalidCaseError,
     TensorType,
     narrow,
     require,
@@ -205,6 +207,15 @@ def _adjoint(matrices: Array) -> Array:
     return matrices.swapaxes(-1, -2).conj()
 
 
+def _each_matrix(reference: Callable[..., Array], *operands: Array) -> Array:
+    """A matrix without an answer gives NaN, and leaves the others of its batch alone."""
+    result = np.full_like(operands[-1], np.nan)
+    for index in np.ndindex(result.shape[:-2]):
+        with contextlib.suppress(InvalidCaseError):
+            result[index] = reference(*(operand[index] for operand in operands))
+    return result
+
+
 class TriangularSolve(Op, frozen=True):
     """Solves `a @ x = b`, or `x @ a = b`, reading one triangle of `a`."""
 
@@ -229,6 +240,9 @@ class TriangularSolve(Op, frozen=True):
     def reference(self, a: Array, b: Array) -> Array:
         inverse = np.linalg.inv(self._matrix(a))
         return narrow(inverse @ widen(b) if self.left_side else widen(b) @ inverse, b.dtype)
+
+    def computed(self, *operands: Array) -> Array:
+        return _each_matrix(self.reference, *operands)
 
     def slack(self, operands: Sequence[Value], result: Array) -> Slack:
         a, b = operands
@@ -257,6 +271,11 @@ class Cholesky(Op, frozen=True):
         definite = hermitian and (np.linalg.eigvalsh(wide) > 0).all()
         require(definite, "the matrix is not positive definite")
         return narrow(np.linalg.cholesky(wide), operand.dtype)
+
+    def computed(self, *operands: Array) -> Array:
+        """Only the lower triangle is read."""
+        (operand,) = operands
+        return _each_matrix(self.reference, np.tril(operand) + _adjoint(np.tril(operand, -1)))
 
     def slack(self, operands: Sequence[Value], result: Array) -> Slack:
         if not all_exact(operands) or not result.size:
