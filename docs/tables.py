@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from shardcheck.triage.gpu_faults import GPU_FAULTS
 from shardcheck.triage.known_faults import KNOWN_FAULTS
 from shardcheck_oracles.laws import LAWS
 
@@ -11,14 +12,32 @@ def _table(*rows):
     return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:], ""])
 
 
+def _named(fault):
+    return f"`{fault.id}`", fault.title, f"`{fault.versions}`" if fault.versions else "all"
+
+
 def pages():
-    faults = (
-        (f"`{f.id}`", f.title, f"`{f.versions}`" if f.versions else "all", f.report)
+    shared = (
+        (*_named(f), "both" if "gpu" in f.compilers else "CPU", f.report)
         for f in KNOWN_FAULTS
+        if "cpu" in f.compilers
+    )
+    own = (
+        (
+            *_named(f),
+            f.check or ", ".join(f"`{name}`" for name in f.passes),
+            f.option and f"`{f.option}`",
+        )
+        for f in GPU_FAULTS
+    )
+    faults = (
+        _table(("Id", "Fault", "JAX", "Compilers", "Report"), *shared)
+        + "\n## Faults of the GPU compiler alone\n\n"
+        + _table(("Id", "Fault", "JAX", "Pass or check", "Needs"), *own)
     )
     laws = ((f"`{law.name}`", f"`{law.summary}`", ", ".join(law.routes)) for law in LAWS.values())
     endings = {
-        "faults.md": ("## The catalogue\n\n", _table(("Id", "Fault", "JAX", "Report"), *faults)),
+        "faults.md": ("## The catalogue\n\n", faults),
         "laws.md": ("## The identities\n\n", _table(("Law", "Statement", "Routes"), *laws)),
     }
     for name, (heading, table) in endings.items():

@@ -26,9 +26,17 @@ class Platform(NamedTuple):
     emulated_dtypes: tuple[DType, ...] = ()
     """Those that it accepts, but computes with less precision."""
     accuracy: Accuracy = STANDARD
+    shrink_seconds: float = 45
+    """For one finding. CPU's compiler tries as many candidates in a third of the time."""
 
 
-CPU = Platform("cpu", exclusive=False, errors_last=False, most_runnable=MAX_RUNNABLE_CPU_DEVICES)
+CPU = Platform(
+    "cpu",
+    exclusive=False,
+    errors_last=False,
+    most_runnable=MAX_RUNNABLE_CPU_DEVICES,
+    shrink_seconds=15,
+)
 GPU = Platform("gpu", most_device_lists=96, divisible=True, accuracy=Accuracy(convolution=1024))
 # JAX's own tests allow a TPU 198 ulp for a division, and 4,030 for a logarithm.
 TPU = Platform(emulated_dtypes=WIDE_DTYPES, accuracy=Accuracy(division=198, functions=4030))

@@ -122,15 +122,15 @@ def loss_of_worker(verdict: Literal["timeout", "crash"], message: str) -> Failur
     return Failure("harness", f"the simulator failed\n{message}")
 
 
-def simulate(text: str, devices: int, arguments: Sequence[Sequence[Array]]) -> Simulated:
+def simulate(text: str, devices: int, given: Sequence[Sequence[Array]]) -> Simulated:
     """Each argument has a buffer for each device, or one for all."""
     machine = Lockstep(Mesh.over([Axis(PARTITIONS[0], devices)]), PARTITIONS, bounded=False)
     try:
         reader = CompiledReader(text, devices)
         declared = [type_ for each in reader.parameters(reader.entry) for type_ in each.types]
-        if [len(each[0].flat) for each in arguments] != [type_.size for type_ in declared]:
+        if [len(each[0].flat) for each in given] != [type_.size for type_ in declared]:
             raise UnreadableError("arguments that JAX added or dropped")
-        pairs = zip(arguments, declared, strict=True)
+        pairs = zip(given, declared, strict=True)
         lanes = [[Value(x.reshape(type_.shape)) for x in each] for each, type_ in pairs]
         program = reader.program()
         if len(program.steps) * devices > _MOST_BUFFERS:
@@ -144,7 +144,7 @@ def simulate(text: str, devices: int, arguments: Sequence[Sequence[Array]]) -> S
         raise SimulatorError(Failure("harness", message)) from None
 
 
-def _arguments(case: Case) -> Iterator[list[Array]]:
+def arguments(case: Case) -> Iterator[list[Array]]:
     for given in case.inputs:
         content = given.content(case.mesh)
         windows = layout.windows(content.shape, given.sharding, case.mesh)
@@ -155,7 +155,7 @@ def judged(cases: Sequence[Case], text: str, witness: Witness) -> list[Outcome]:
     """`text` is the module that takes all the cases' inputs, and gives all their outputs."""
     mesh = cases[0].mesh
     try:
-        ran = simulate(text, mesh.size, [each for case in cases for each in _arguments(case)])
+        ran = simulate(text, mesh.size, [each for case in cases for each in arguments(case)])
     except SimulatorError as error:
         return [error.failure.outcome()] * len(cases)
     returns, outcomes = iter(ran.program.returns), []

@@ -22,12 +22,14 @@ from shardcheck_oracles.tensor import WIDE_DTYPES
 _SCREENED = {
     topic.name: topic
     for topic in topics.in_suites(("collectives", "programs", "transforms", "training"))
-    if topic.name not in ("typed_results", "pbroadcast", "ragged_all_to_all")
+    if topic.name != "typed_results"
 }
+_NOT_ON_CPU = ("pbroadcast", "ragged_all_to_all")
 _CORPUS_SIZE = 4000
 _MUTATING = 0.5
 _BATCH, _MUTANT_SHARE = 48, 1 / 6
-_ENTRIES_PER_PASS = 3
+_ENTRIES_PER_PASS = 2
+_TRAINING_ON_A_TARGET = 3
 _LARGE_MESH = 64
 """Above this, simulation costs more than a compilation, so variety matters more than packing."""
 
@@ -56,8 +58,14 @@ class Explorer:
         self.target, self.random = target, random.Random(seed)
         self.corpus = deque(corpus, _CORPUS_SIZE)
         self.seen = {feature for entry in self.corpus for feature in entry.features}
-        self._topics = list(_SCREENED.values())
-        self._shares = topics.shares(self._topics)
+        left_out = () if target.compiles_only else _NOT_ON_CPU
+        self._topics = [topic for topic in _SCREENED.values() if topic.name not in left_out]
+        # A target's partitioner is CPU's, so its hunt is for what comes after the partitioner.
+        favour = _TRAINING_ON_A_TARGET if target.compiles_only else 1
+        self._shares = [
+            share * (favour if topic.suite == "training" else 1)
+            for topic, share in zip(self._topics, topics.shares(self._topics), strict=True)
+        ]
         self.changes: Counter[str] = Counter()
         """How many modules each of the GPU compiler's collective passes has changed."""
         self.failures_by_option: Counter[str] = Counter()
@@ -106,7 +114,7 @@ class Explorer:
             return None
         entry = self.random.choice(self.corpus)
         fits = self.target.devices // 8 <= max(entry.mesh.devices) < self.target.devices
-        return entry if fits and entry.topic in _SCREENED else None
+        return entry if fits and _SCREENED.get(entry.topic) in self._topics else None
 
     def batch(self) -> list[Candidate]:
         """Cases with one mesh and one partitioner, some of them variations on a corpus entry."""

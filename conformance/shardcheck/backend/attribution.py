@@ -5,7 +5,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from shardcheck.backend.compilers import Compile, Module, Settings, TargetCompiler, without_passes
+from shardcheck.backend.compilers import (
+    Compile,
+    Module,
+    Settings,
+    TargetCompiler,
+    screening,
+    without_passes,
+)
 from shardcheck.backend.imitation import Imitation
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.compiling import PARTITIONER
@@ -30,8 +37,21 @@ class _Rewound:
         return Module(stage.text)
 
 
+def _is_wrong_once_partitioned(side: Case, environment: Environment) -> bool:
+    """Most wrong values are, and this needs no dump of each pass."""
+    compiler = screening(environment)
+    recorded = Imitation(compiler)
+    recorded.observe(side, environment)
+    if not recorded.modules or not all(module.stages for module in recorded.modules):
+        return False
+    rewound = Imitation(_Rewound(compiler.devices, recorded.modules, 0))
+    return judge(side, [rewound.observe(side, environment)]).verdict == "mismatch"
+
+
 def _search(side: Case, environment: Environment) -> str | None:
     assert environment.target
+    if _is_wrong_once_partitioned(side, environment):
+        return PARTITIONER
     compiler = TargetCompiler(environment.target, each_pass=True)
     recorded = Imitation(compiler)
     if judge(side, [recorded.observe(side, environment)]).verdict != "mismatch":

@@ -30,7 +30,7 @@ _SKIPPED_ON_CPU = (
 _SKIPPED_ON_GPU = (
     "priority-fusion", "multi_output_fusion", "multi-phase-fusion", "autotuner", "config-assigner",
     "triton-gemm-rewriter", "triton-softmax-rewriter", "cudnn-fused-convolution-rewriter",
-    "fusion-dispatch-pipeline", "remat-pipeline",
+    "conv-fusion-rewriter", "fusion-dispatch-pipeline", "remat-pipeline",
 )  # fmt: skip
 
 
@@ -39,6 +39,7 @@ class Module(NamedTuple):
     passes: tuple[str, ...] = ()
     """The collective passes that changed it."""
     stages: Sequence[Stage] = ()
+    """Its earlier forms, from the partitioner's output on."""
     executable: Any = None
 
 
@@ -110,7 +111,7 @@ class TargetCompiler(NamedTuple):
                     raise
             text = dump.final()
             assert text, "the compiler wrote no module"
-            stages = dump.stages() if self.each_pass else ()
+            stages = dump.stages() if self.each_pass else dump.partitioned()
             return Module(text, dump.changing_passes(), stages, executable)
 
 

@@ -55,6 +55,11 @@ class Dump:
         changed = {name for path in records for name in _CHANGED.findall(path.read_text())}
         return tuple(name for name in COLLECTIVE_PASSES if name in changed)
 
+    def partitioned(self) -> list[Stage]:
+        """The partitioner's output, which is always dumped where there was something to do."""
+        path = min(self.folder.glob("*.after_spmd_partitioner.txt"), default=None)
+        return [Stage(PARTITIONER, path.read_text())] if path else []
+
     def stages(self) -> list[Stage]:
         """Each form that the program for one device took, from the partitioner's to the last."""
         final = self._final_path()

@@ -67,6 +67,8 @@ class _CompiledBody(Body):
                 return self._counted_loop(i, operands[0], trips)
             case "reduce-window" if not self.module.combiner(i):
                 return self._folded_windows(i, operands)
+            case "map":  # The references of its scalar ops take any shape.
+                return self.inline(i.get("to_apply"), operands).numbers
             case "scan":
                 return self._scan(i, operands)
             case "triangular-solve":

@@ -18,7 +18,6 @@ from shardcheck_oracles.outcome import Outcome
 from shardcheck_oracles.rewrite import renumbered
 from shardcheck_oracles.run import Finding
 
-SHRINK_SECONDS = 15.0
 _HANG_SECONDS = 2.5
 _CAUSES_PER_CASE = 6
 _WELL_ATTESTED = 3
@@ -123,7 +122,7 @@ class Investigation:
         self, case: Case, outcome: Outcome, attempt: Callable[[Case], Outcome], started: float
     ) -> tuple[Finding, Suspicion | None] | None:
         bench, simulated = self.bench, attempt == self.bench.simulate
-        shrinker = Shrinker(case, outcome, attempt, started + SHRINK_SECONDS)
+        shrinker = Shrinker(case, outcome, attempt, started + bench.checker.platform.shrink_seconds)
         suspects = {value for _, values in self._suspicions(case, outcome) for value in values}
         shrinker.drop_steps(lambda step: step.results[0] in suspects, self._is_familiar)
         suspicion = self._known(shrinker.case, shrinker.outcome, simulated=simulated)

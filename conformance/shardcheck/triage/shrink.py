@@ -103,6 +103,9 @@ class Shrinker:
             key=lambda step: not any(map(suspect, replace(self.case.program, steps=(step,)).walk()))
         )
         self._smaller(case for step in steps for case in cuts.isolated(step))
+        # Without its options, each of the many candidates to come is compiled sooner.
+        while not enough(self.case, self.outcome) and self._first(simplify.options(self.case)):
+            pass
         edits = (
             Cuts.fewer_outputs, Cuts.endings, Cuts.beginnings,
             Cuts.unwrappings, Cuts.region_cuts, Cuts.bypasses,

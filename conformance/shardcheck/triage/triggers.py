@@ -316,3 +316,21 @@ def scatters_in_loop(site: Site) -> bool:
 def has_inclusive_bound(site: Site) -> bool:
     tests = (step.op for step in site.step.regions[0].steps)
     return any(isinstance(op, ops.Compare) and op.direction in ("le", "ge") for op in tests)
+
+
+def has_4_bit_result(site: Site) -> bool:
+    return any(type_.traits.bits == 4 for type_ in site.results)
+
+
+def has_4_bit_operand(site: Site) -> bool:
+    return any(type_.traits.bits == 4 for type_ in site.operands)
+
+
+def offloads(site: Site) -> bool:
+    saved_on_host = isinstance(site.op, ops.Remat) and site.op.saved == "offloaded_dots"
+    return saved_on_host or isinstance(site.op, ops.Offload)
+
+
+def offloads_when_unrolled(site: Site) -> bool:
+    inner = site.step.regions[0].walk()
+    return site.op.unroll > 1 and any(isinstance(step.op, ops.Offload) for step in inner)

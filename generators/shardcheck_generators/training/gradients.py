@@ -211,7 +211,9 @@ def gradient(scope: Scope) -> None:
 def optimizer(scope: Scope) -> None:
     """ZeRO: each device updates its part of a weight, and the parts are gathered."""
     b, style = scope.b, scope.style
-    update = changed(scope, style.summed(b, dense(scope), style.data, way=1), 0.3)
+    update = style.summed(b, dense(scope), style.data, way=1)
+    if scope.choose.chance(0.4):
+        update = scaled(scope, update)
     if isinstance(style, Manual):
         weight = supplied(b, update.type, Sharding.replicated(update.rank).with_dim(0, style.data))
         new = b.plus(weight, update)

@@ -91,7 +91,9 @@ _BINARY: dict[str, Callable[[Array, Array], Any]] = {
     "remainder": np.fmod,
     "power": np.power,
     "atan2": np.arctan2,
-    "complex": lambda real, imag: np.stack(np.broadcast_arrays(real, imag), -1).view(complex)[..., 0],
+    "complex": lambda real, imag: np.stack(np.broadcast_arrays(real, imag), -1).view(complex)[
+        ..., 0
+    ],
     "shift_left": np.left_shift,
     "shift_right_logical": lambda x, by: _as("u", x) >> _as("u", by),
     "shift_right_arithmetic": lambda x, by: _as("i", x) >> _as("i", by),
