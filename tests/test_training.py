@@ -84,7 +84,7 @@ def test_dropping_an_output_drops_its_carries_and_keeps_the_others_values():
         first = pruned(replace(case, program=program, outputs=case.outputs[:1]))
         assert same_values(expected_outputs(first), expected_outputs(case)[:1])
         lighter.append(0 < loop_results(first) < loop_results(case))
-    assert sum(lighter) > len(lighter) / 2
+    assert sum(lighter) >= 10  # In the others the whole loop goes, or the output feeds the first.
 
 
 def test_joined_cases_keep_their_values():

@@ -229,7 +229,7 @@ GPU_FAULTS: tuple[KnownFault, ...] = (
     _gpu(
         "gpu-hoisted-sum-meets-a-select",
         "Hoisting an all-reduce out of a loop fails where something else than a sum then uses it",
-        "",
+        "<0.12.2",
         r"error: .*while_loop_all_reduce_code_motion.*user->opcode\(\) == HloOpcode::kAdd",
         is_op(ops.While | ops.Scan),
         distinctive=True,
