@@ -10,7 +10,7 @@ from collections import Counter
 from tabulate import tabulate
 
 from common import Backend, BackendOptions, fresh_seed, new_session
-from shardcheck.simulation import can_screen, is_beyond_simulator
+from shardcheck.simulation.limits import can_screen, is_beyond_simulator
 from shardcheck_generators import stream, topics
 from shardcheck_oracles.case import SUITES
 

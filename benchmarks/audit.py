@@ -12,7 +12,8 @@ import numpy as np
 from tabulate import tabulate
 
 from common import BackendOptions
-from shardcheck import simulation, store
+from shardcheck.simulation import limits, machine
+from shardcheck.storage import store
 from shardcheck_oracles.judge import judge
 from shardcheck_oracles.outcome import Observation
 
@@ -20,7 +21,7 @@ from shardcheck_oracles.outcome import Observation
 def on_cpu(case, text):
     import jax
 
-    from shardcheck.backend import parsers, runtime
+    from shardcheck.child import parsers, runtime
 
     count = case.mesh.size
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:count]), ("devices",))
@@ -29,7 +30,7 @@ def on_cpu(case, text):
     whole = jax.NamedSharding(mesh, jax.P())
     arguments = [
         runtime.assemble(parts[0].shape, whole, [parts[i % len(parts)] for i in range(count)])
-        for parts in simulation.arguments(case)
+        for parts in machine.arguments(case)
     ]
     options = {"xla_disable_hlo_passes": "spmd-partitioner"}
     outputs = runtime.module_call(mesh, module, arguments, [], options)
@@ -50,8 +51,8 @@ def plain(text, count):
 
 
 def audit(finding, environment):
-    from shardcheck.backend.compilers import TargetCompiler
-    from shardcheck.backend.imitation import Imitation
+    from shardcheck.child.compilers import TargetCompiler
+    from shardcheck.child.imitation import Imitation
 
     case, name = finding.case, finding.outcome.compiler_pass
     recorded = Imitation(TargetCompiler(environment.target, each_pass=True))
@@ -74,7 +75,7 @@ def main(folders):
     for report in map(store.read_run, map(Path, folders)):
         for number, finding in enumerate(report.findings, 1):
             if finding.outcome.compiler_pass and finding.builtin_cpu != "wrong":
-                simple = simulation.can_pack(finding.case)
+                simple = limits.can_pack(finding.case)
                 verdict = audit(finding, report.summary.environment) if simple else "not run"
                 name = finding.outcome.compiler_pass
                 rows.append([f"{report.folder}/{number}", finding.known or "new", name, verdict])

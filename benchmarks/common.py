@@ -9,11 +9,11 @@ from pathlib import Path
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-from shardcheck import store
-from shardcheck.backends import Backend
-from shardcheck.checker import Checker
-from shardcheck.options import BackendOptions
-from shardcheck.session import Session
+from shardcheck.backends.backend import Backend
+from shardcheck.backends.checker import Checker
+from shardcheck.platforms.options import BackendOptions
+from shardcheck.running.session import Session
+from shardcheck.storage import store
 from shardcheck_oracles import coverage
 
 

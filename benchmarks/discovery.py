@@ -12,7 +12,7 @@ from importlib.metadata import version
 from tabulate import tabulate
 
 from common import Backend, BackendOptions, fresh_seed, new_session, scratch
-from shardcheck.hunting import Hunt
+from shardcheck.hunt.hunting import Hunt
 from shardcheck.triage import catalogue
 from shardcheck.triage.known_faults import KNOWN_FAULTS
 from shardcheck_generators import stream, topics

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 from common import cpu_seconds, fresh_seed, scratch
-from shardcheck import store
+from shardcheck.storage import store
 
 LAYER = """
 import sys, jax, numpy as np, shardcheck

@@ -12,8 +12,8 @@ import time
 from msgspec.structs import replace
 
 from common import Backend, BackendOptions, scratch
-from shardcheck import store
 from shardcheck.qualification import bundle, mustpass
+from shardcheck.storage import store
 
 
 def timed(act, repeats=1):

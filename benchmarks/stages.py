@@ -29,8 +29,8 @@ def main(options, count=600):
     os.environ.update(options.process_environment(), TF_CPP_MIN_LOG_LEVEL="3")
     import jax
 
-    from shardcheck import simulation
-    from shardcheck.backend import screen
+    from shardcheck.child import screen
+    from shardcheck.simulation import machine
 
     def time_calls(owner, name, stage):
         function = getattr(owner, name)
@@ -47,7 +47,7 @@ def main(options, count=600):
     screen.screen(packs[0], environment)  # This one loads the compiler.
     time_calls(jax.stages.Traced, "lower", "lowering")
     time_calls(jax.stages.Lowered, "compile", "XLA's passes")
-    time_calls(simulation, "judged", "simulating and judging")
+    time_calls(machine, "judged", "simulating and judging")
     started = time.process_time()
     for pack in packs:
         screen.screen(pack, environment)

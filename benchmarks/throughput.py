@@ -22,9 +22,9 @@ from common import (
     plain_loop,
     scratch,
 )
-from shardcheck import formats
-from shardcheck.hunting import Hunt
-from shardcheck.worker import Worker
+from shardcheck.backends.worker import Worker
+from shardcheck.hunt.hunting import Hunt
+from shardcheck.storage import formats
 from shardcheck_oracles.case import Case
 
 

@@ -5,8 +5,8 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import pytest
 from hypothesis import settings
 
-from shardcheck.backends import Backend
-from shardcheck.options import BackendOptions
+from shardcheck.backends.backend import Backend
+from shardcheck.platforms.options import BackendOptions
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")

@@ -12,9 +12,9 @@ from jax.interpreters.mlir import make_ir_context
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from shardcheck import formats
-from shardcheck.backend import compat, execute
+from shardcheck.child import compat, execute
 from shardcheck.lowering.source import needs_x64
+from shardcheck.storage import formats
 from shardcheck_oracles.infer import case_types
 from shardcheck_oracles.judge import judge
 from shardcheck_oracles.outcome import Observation

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from shardcheck import formats, store
-from shardcheck.session import Session
+from shardcheck.running.session import Session
+from shardcheck.storage import formats, store
 from shardcheck_generators import stream, topics
 from shardcheck_generators.target import Target
 from shardcheck_oracles import ops
@@ -109,7 +109,7 @@ def servers(pid):
 
     def is_worker(process):
         try:
-            return "shardcheck.backend.serve" in process.cmdline()
+            return "shardcheck.child.serve" in process.cmdline()
         except psutil.Error:
             return False
 
@@ -135,10 +135,10 @@ def stand_in(folder, code, platform=None):
     """Variables that make workers run this code as they start, and take CPU for this platform."""
     if platform:
         code = f"probe.platform_name = lambda: {platform!r}\n{textwrap.dedent(code)}"
-    head = "import atexit, os, pathlib, time\nimport jax\nfrom shardcheck.backend import probe\n"
+    head = "import atexit, os, pathlib, time\nimport jax\nfrom shardcheck.child import probe\n"
     head += f"HERE = pathlib.Path({str(folder)!r})\n"
     body = textwrap.indent(head + textwrap.dedent(code), "    ")
-    guard = "import sys\nif 'shardcheck.backend.serve' in sys.orig_argv:\n"
+    guard = "import sys\nif 'shardcheck.child.serve' in sys.orig_argv:\n"
     Path(folder, "sitecustomize.py").write_text(guard + body)
     return {"PYTHONPATH": str(folder)}
 

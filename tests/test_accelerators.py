@@ -13,14 +13,14 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from shardcheck import platforms
-from shardcheck.backends import Backend
-from shardcheck.devices import DeviceLock
+from shardcheck.backends.backend import Backend
+from shardcheck.backends.devices import DeviceLock
+from shardcheck.backends.group import memberships
+from shardcheck.backends.profile import read_profile
 from shardcheck.errors import UsageError
-from shardcheck.group import memberships
 from shardcheck.hlo import witness
-from shardcheck.options import BackendOptions
-from shardcheck.profile import read_profile
+from shardcheck.platforms import kinds
+from shardcheck.platforms.options import BackendOptions
 from shardcheck.qualification import mustpass
 from shardcheck_generators import stream, topics
 from shardcheck_oracles import coverage, ops
@@ -108,7 +108,7 @@ def test_gpus_get_few_orders_of_devices(backend, tmp_path):
 
 
 COUNTING_STARTS = """
-from shardcheck.backend import start
+from shardcheck.child import start
 plain_start = start.start
 def noted(word):
     with open(HERE / "log", "a") as log:
@@ -218,7 +218,7 @@ def test_pytest_joins_a_cluster(tmp_path):
 
 
 BUSY_AT_FIRST = """
-from shardcheck.backend import start
+from shardcheck.child import start
 free_start = start.start
 def busy(*args):
     with open(HERE / "tries", "a") as tries:
@@ -307,10 +307,10 @@ CONVOLUTION = ops.Convolution("f32", "highest", WINDOW, (0, 1, 2), (0, 1, 2), (0
 @pytest.mark.parametrize(
     ("case", "platform", "allowed", "too_much"),
     [
-        (one_step(ops.Binary("divide"), [7, 10], [3, 7]), platforms.TPU, 198, 400),
-        (one_step(ops.Unary("log"), [50, 1000]), platforms.TPU, 4030, 8000),
-        (one_step(ops.Binary("remainder"), [100, 31], [7, 4]), platforms.TPU, 100, 100_000),
-        (one_step(CONVOLUTION, IMAGE, [[[1, 2, 3]]]), platforms.GPU, 100, 100_000),
+        (one_step(ops.Binary("divide"), [7, 10], [3, 7]), kinds.TPU, 198, 400),
+        (one_step(ops.Unary("log"), [50, 1000]), kinds.TPU, 4030, 8000),
+        (one_step(ops.Binary("remainder"), [100, 31], [7, 4]), kinds.TPU, 100, 100_000),
+        (one_step(CONVOLUTION, IMAGE, [[[1, 2, 3]]]), kinds.GPU, 100, 100_000),
     ],
 )
 def test_only_the_hardware_that_needs_a_wider_bound_gets_it(case, platform, allowed, too_much):
@@ -319,7 +319,7 @@ def test_only_the_hardware_that_needs_a_wider_bound_gets_it(case, platform, allo
 
     assert verdict(allowed, platform.accuracy) == "pass"
     assert verdict(too_much, platform.accuracy) == "mismatch"
-    assert verdict(allowed, STANDARD) == verdict(allowed, platforms.TARGET.accuracy) == "mismatch"
+    assert verdict(allowed, STANDARD) == verdict(allowed, kinds.TARGET.accuracy) == "mismatch"
 
 
 def test_a_tpus_bounds_reach_the_verdict(tmp_path):

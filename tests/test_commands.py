@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from shardcheck import store
 from shardcheck.cli import shared
+from shardcheck.storage import store
 from shardcheck_oracles.case import SUITES
 from shardcheck_oracles.mesh import MAX_DEVICES
 from support import psum_case, result_count, saved, shardcheck, summary

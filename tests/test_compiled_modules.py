@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from shardcheck.simulation import SimulatorError, simulate
+from shardcheck.simulation.machine import SimulatorError, simulate
 from shardcheck_oracles.tensor import NUMPY
 
 ADD = "add {\n  a = f32[] parameter(0)\n  b = f32[] parameter(1)\n  ROOT c = f32[] add(a, b)\n}\n"

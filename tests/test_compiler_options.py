@@ -6,9 +6,9 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from shardcheck import formats, store
 from shardcheck.errors import UsageError
-from shardcheck.options import compiler_option
+from shardcheck.platforms.options import compiler_option
+from shardcheck.storage import formats, store
 from shardcheck_generators import tunings
 from shardcheck_generators.steering import Candidate, Explorer
 from shardcheck_generators.target import Target

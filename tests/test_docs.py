@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from shardcheck.profile import read_profile
+from shardcheck.backends.profile import read_profile
 
 ROOT = Path(__file__).parents[1]
 

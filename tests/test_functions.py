@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 from packaging.version import Version
 
 import shardcheck
-from shardcheck import store
+from shardcheck.storage import store
 
 
 def transformer_block(params, x):
@@ -97,8 +97,8 @@ def test_one_device_proves_nothing():
 
 
 def test_a_plain_script_survives_an_abort_and_a_planted_fault_is_caught(tmp_path, needs_hook):
-    planting = "import sys\nif 'shardcheck.backend.serve' in sys.orig_argv:\n"
-    planting += "    from shardcheck.backend import start, planted\n    old = start.start\n"
+    planting = "import sys\nif 'shardcheck.child.serve' in sys.orig_argv:\n"
+    planting += "    from shardcheck.child import start, planted\n    old = start.start\n"
     planting += "    start.start = lambda *a: (old(*a), planted.plant('all-reduce-doubled'))\n"
     (tmp_path / "sitecustomize.py").write_text(planting)
     script = """

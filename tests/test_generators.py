@@ -3,7 +3,8 @@ import itertools
 import pytest
 from hypothesis import HealthCheck, given, settings
 
-from shardcheck import formats, strategies
+from shardcheck import strategies
+from shardcheck.storage import formats
 from shardcheck_generators import stream, topics
 from shardcheck_generators.forecast import forecast
 from shardcheck_generators.target import Target

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardcheck import store
 from shardcheck.errors import UsageError
 from shardcheck.inputs import orbax
+from shardcheck.storage import store
 from support import shardcheck
 
 

@@ -10,9 +10,9 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from shardcheck import formats, store
-from shardcheck.backends import Backend
-from shardcheck.options import BackendOptions
+from shardcheck.backends.backend import Backend
+from shardcheck.platforms.options import BackendOptions
+from shardcheck.storage import formats, store
 from shardcheck_oracles import ops
 from shardcheck_oracles.mesh import Axis, Mesh
 from shardcheck_oracles.tensor import InvalidCaseError, TensorType

@@ -3,12 +3,12 @@ import signal
 
 import pytest
 
-from shardcheck import store
-from shardcheck.backends import Backend
+from shardcheck.backends.backend import Backend
+from shardcheck.backends.profile import read_profile
 from shardcheck.errors import UsageError
-from shardcheck.options import BackendOptions
-from shardcheck.profile import read_profile
+from shardcheck.platforms.options import BackendOptions
 from shardcheck.qualification import bundle, mustpass
+from shardcheck.storage import store
 from shardcheck.triage import catalogue
 from shardcheck.triage.known_faults import KNOWN_FAULTS
 from shardcheck_oracles import coverage

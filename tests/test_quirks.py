@@ -5,9 +5,9 @@ import os
 import pytest
 from msgspec.structs import replace
 
-from shardcheck.backends import Backend
-from shardcheck.options import BackendOptions
+from shardcheck.backends.backend import Backend
 from shardcheck.planting.faults import QUIRKS
+from shardcheck.platforms.options import BackendOptions
 from shardcheck_oracles import ops
 from shardcheck_oracles.program import Program, Step
 from support import case_of, generated, given, mesh, session_in, spec

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from interpreter import lowered
-from shardcheck import formats
+from shardcheck.storage import formats
 from shardcheck_generators import growth
 from shardcheck_generators.choices import strategy
 from shardcheck_generators.steps import regions

@@ -3,8 +3,8 @@
 import tarfile
 from pathlib import Path
 
-from shardcheck import formats, store
-from shardcheck.profile import read_profile
+from shardcheck.backends.profile import read_profile
+from shardcheck.storage import formats, store
 from support import shardcheck
 
 

@@ -7,9 +7,9 @@ from xml.etree import ElementTree
 import pytest
 from msgspec.structs import replace
 
-from shardcheck import store
-from shardcheck.backends import Backend
-from shardcheck.options import BackendOptions
+from shardcheck.backends.backend import Backend
+from shardcheck.platforms.options import BackendOptions
+from shardcheck.storage import store
 from shardcheck_oracles import ops
 from shardcheck_oracles.mesh import Axis, Mesh
 from shardcheck_reports import documents

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from shardcheck.backends import Backend
+from shardcheck.backends.backend import Backend
 from shardcheck.hlo.reader import ModuleReader
 from shardcheck.hlo.text import elements, replica_groups
-from shardcheck.options import BackendOptions
-from shardcheck.packing import Packer
-from shardcheck.simulation import SimulatorError, can_screen, is_beyond_simulator, simulate
+from shardcheck.hunt.packing import Packer
+from shardcheck.platforms.options import BackendOptions
+from shardcheck.simulation.limits import can_screen, is_beyond_simulator
+from shardcheck.simulation.machine import SimulatorError, simulate
 from shardcheck.triage import catalogue
 from shardcheck.triage.known_faults import KNOWN_FAULTS
 from shardcheck_generators.steering import Candidate

@@ -12,9 +12,9 @@ import pytest
 from msgspec.structs import replace
 
 import shardcheck as api
-from shardcheck import store
-from shardcheck.backends import Backend
-from shardcheck.options import BackendOptions
+from shardcheck.backends.backend import Backend
+from shardcheck.platforms.options import BackendOptions
+from shardcheck.storage import store
 from shardcheck.triage import catalogue
 from shardcheck.triage.gpu_faults import GPU_FAULTS
 from shardcheck_oracles import ops
@@ -180,7 +180,7 @@ def test_an_abort_is_found_and_its_script_shows_it_with_no_gpu(
 
 
 def test_a_script_that_only_compiles_exits_with_0_once_the_abort_is_gone(tmp_path):
-    fails = "from shardcheck.backend import dumps\ndumps.Dump.final = lambda _: os.abort()"
+    fails = "from shardcheck.child import dumps\ndumps.Dump.final = lambda _: os.abort()"
     with with_stand_in(tmp_path, fails) as backend:
         _, (finding,) = session_in(tmp_path / "out", backend).check(backend.first, psum_case())
     assert (finding.verdict, run_script(tmp_path / "out").returncode) == ("crash", 0)
@@ -188,7 +188,7 @@ def test_a_script_that_only_compiles_exits_with_0_once_the_abort_is_gone(tmp_pat
 
 FAULTY_PASS = """
 import re
-from shardcheck.backend import dumps
+from shardcheck.child import dumps
 final, stages = dumps.Dump.final, dumps.Dump.stages
 def spoiled(text):
     return text and re.sub(r"(f32\\[\\] )add\\(", r"\\1maximum(", text)

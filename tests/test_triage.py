@@ -5,12 +5,13 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from shardcheck.backends import Backend
-from shardcheck.options import BackendOptions
-from shardcheck.triage import catalogue, simplify
-from shardcheck.triage.cuts import Cuts
+from shardcheck.backends.backend import Backend
+from shardcheck.platforms.options import BackendOptions
+from shardcheck.triage import catalogue
 from shardcheck.triage.known_faults import KNOWN_FAULTS
-from shardcheck.triage.shrink import is_valid
+from shardcheck.triage.shrinking import simplify
+from shardcheck.triage.shrinking.cuts import Cuts
+from shardcheck.triage.shrinking.shrink import is_valid
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.program import Program, Step

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from shardcheck import strategies
+    from shardcheck.api.conforming import assert_conforms
     from shardcheck.errors import UnprovedError
-    from shardcheck.functions import assert_conforms
 
 __all__ = ["UnprovedError", "assert_conforms", "strategies"]
-_HOMES = {"assert_conforms": "shardcheck.functions", "UnprovedError": "shardcheck.errors"}
+_HOMES = {"assert_conforms": "shardcheck.api.conforming", "UnprovedError": "shardcheck.errors"}
 
 
 def __getattr__(name: str) -> Any:

@@ -27,6 +27,13 @@ class Communication(Struct, frozen=True, array_like=True):
     """The size of its result on each device."""
 
 
+class Retry(Struct, frozen=True, array_like=True):
+    """An op that JAX refused on explicit axes, and that then ran on automatic ones."""
+
+    op: str
+    refusal: str
+
+
 class Witness(Struct, frozen=True, omit_defaults=True):
     """What really ran."""
 
@@ -38,6 +45,7 @@ class Witness(Struct, frozen=True, omit_defaults=True):
     """The bytes that the compiler planned for each device."""
     passes: tuple[str, ...] = ()
     """The GPU compiler's collective passes that changed a module."""
+    retries: tuple[Retry, ...] = ()
 
     @property
     def ops(self) -> list[str]:
@@ -49,9 +57,10 @@ class Failure(Struct, frozen=True):
     message: str
 
     def outcome(self) -> "Outcome":
+        message = without_folders(self.message)
         if self.verdict == "harness":
-            return Outcome("inconclusive", self.message, harness_failed=True)
-        return Outcome(self.verdict, self.message)
+            return Outcome("inconclusive", message, harness_failed=True)
+        return Outcome(self.verdict, message)
 
 
 class Observation(Struct, frozen=True):
@@ -125,3 +134,11 @@ def gist(message: str) -> str:
         return check[0].strip()[:120]
     line = re.split(r"[:,;]? %[\w.-]+ = ", line)[0]
     return " ".join(_PARTICULARS.sub("", line).split())[:120]
+
+
+_FOLDERS = re.compile(r"""(?<=["'])/[^"'\n]*/|(?<![^\s=,;(\[@])/(?:[^\s/"',;]+/)+""")
+
+
+def without_folders(text: str) -> str:
+    """Results go to other people, so an absolute path keeps only its file's name."""
+    return _FOLDERS.sub(".../", text)

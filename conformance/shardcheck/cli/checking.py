@@ -7,13 +7,13 @@ import click
 from msgspec.structs import replace
 
 from shardcheck.cli.shared import Settings, with_settings
-from shardcheck.options import MAX_RUNNABLE_CPU_DEVICES, MAX_TARGET_DEVICES
+from shardcheck.platforms.options import MAX_RUNNABLE_CPU_DEVICES, MAX_TARGET_DEVICES
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from shardcheck.checker import Checker
-    from shardcheck.session import Session
+    from shardcheck.backends.checker import Checker
+    from shardcheck.running.session import Session
 
 
 @click.command()
@@ -28,10 +28,10 @@ if TYPE_CHECKING:
 @with_settings
 def check(settings: Settings, path: Path, memory: float) -> int:
     """Checks an HLO or MLIR module, an MPI trace, or an Orbax checkpoint or _sharding file."""
-    from shardcheck import store
     from shardcheck.cli import frame
     from shardcheck.inputs.recognise import read_input
     from shardcheck.inputs.workload import Context
+    from shardcheck.storage import store
 
     folder = settings.out or store.default_folder()
     checkpoint = path.parent if path.name == "_sharding" else path

@@ -10,12 +10,12 @@ import click
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from shardcheck import store
-from shardcheck.backends import Backend
-from shardcheck.checker import Checker
+from shardcheck.backends.backend import Backend
+from shardcheck.backends.checker import Checker
+from shardcheck.backends.worker import Channel
 from shardcheck.cli.shared import Settings
-from shardcheck.session import Session
-from shardcheck.worker import Channel
+from shardcheck.running.session import Session
+from shardcheck.storage import store
 from shardcheck_reports import text
 from shardcheck_reports.report import Report
 

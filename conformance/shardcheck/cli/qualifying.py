@@ -15,11 +15,11 @@ def qualify(settings: Settings, resume: bool) -> int:
     """Runs the versioned must-pass list, into a bundle."""
     from msgspec.structs import replace
 
-    from shardcheck import store
-    from shardcheck.backends import Backend
+    from shardcheck.backends.backend import Backend
     from shardcheck.cli import frame
     from shardcheck.qualification import bundle, mustpass
-    from shardcheck.session import Session
+    from shardcheck.running.session import Session
+    from shardcheck.storage import store
 
     if settings.backend.target:
         raise UsageError(
@@ -65,8 +65,8 @@ def qualify(settings: Settings, resume: bool) -> int:
 @click.argument("folder", metavar="BUNDLE", type=FOLDER)
 def verify(folder: Path) -> int:
     """Checks that a bundle is complete, consistent and unaltered."""
-    from shardcheck import store
     from shardcheck.qualification import bundle
+    from shardcheck.storage import store
     from shardcheck_reports import tables, text
 
     manifest = bundle.read_manifest(folder)
@@ -91,7 +91,7 @@ def verify(folder: Path) -> int:
 @with_settings
 def profile(settings: Settings) -> int:
     """Probes a backend, and prints a draft of its profile."""
-    from shardcheck.backends import Backend
+    from shardcheck.backends.backend import Backend
     from shardcheck.qualification.drafting import draft
 
     with Backend(settings.backend) as backend:

@@ -19,7 +19,7 @@ from shardcheck.cli.shared import FOLDER
 @click.option("--out", type=click.Path(path_type=Path), help="Merge the runs into this folder.")
 def report(runs: tuple[Path, ...], kind: str, out: Path | None) -> int:
     """Prints the report of a run, or of the parts of one. Exits with the run's status."""
-    from shardcheck import store
+    from shardcheck.storage import store
     from shardcheck_reports import documents
 
     if len(runs) > 1 or out:
@@ -35,8 +35,8 @@ def report(runs: tuple[Path, ...], kind: str, out: Path | None) -> int:
 @click.argument("after", metavar="RUN_B", type=FOLDER)
 def diff(before: Path, after: Path) -> int:
     """Compares two runs of the same cases. Exits with 1 if any broke."""
-    from shardcheck import store
     from shardcheck.errors import UsageError
+    from shardcheck.storage import store
     from shardcheck_reports.diff import Diff
 
     comparison = Diff(*(store.read_run_lazily(folder) for folder in (before, after)))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import click
 from msgspec.structs import replace
 
+from shardcheck.backends.group import new_worker
 from shardcheck.cli.shared import (
     SECONDS,
     SUITES,
@@ -15,15 +16,14 @@ from shardcheck.cli.shared import (
     suite_option,
     with_settings,
 )
-from shardcheck.group import new_worker
-from shardcheck.options import MAX_RUNNABLE_CPU_DEVICES
+from shardcheck.platforms.options import MAX_RUNNABLE_CPU_DEVICES
 from shardcheck_oracles.compiling import is_storable
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from shardcheck.checker import Checker
-    from shardcheck.session import Session
+    from shardcheck.backends.checker import Checker
+    from shardcheck.running.session import Session
 
 DEFAULT_CASES, DEFAULT_SECONDS = 1000, 75
 TARGET_SECONDS = 240
@@ -90,8 +90,8 @@ def hunt(settings: Settings, seconds: float, seed: int | None, corpus: Path | No
         # An accelerator need not have so many.
         backend = replace(backend, devices=None, cpu_devices=devices)
     first = new_worker(backend)
-    from shardcheck import hunting
     from shardcheck.cli import frame
+    from shardcheck.hunt import hunting
 
     chosen_seed = random.randrange(1 << 31) if seed is None else seed
 
@@ -112,8 +112,8 @@ def hunt(settings: Settings, seconds: float, seed: int | None, corpus: Path | No
 @with_settings
 def replay(settings: Settings, path: Path) -> int:
     """Runs a stored case, or every case of a stored run."""
-    from shardcheck import formats, store
     from shardcheck.cli import frame
+    from shardcheck.storage import formats, store
 
     if (path / "case.json").is_file():
         path /= "case.json"

@@ -33,11 +33,12 @@ def selftest(
     """Plants faults, and shows how soon each is caught. Exits with 1 if any escapes."""
     from concurrent.futures import ThreadPoolExecutor
 
-    from shardcheck import formats
-    from shardcheck.backends import Backend
-    from shardcheck.options import available_cores
-    from shardcheck.planting import faults, trial
+    from shardcheck.backends.backend import Backend
+    from shardcheck.planting import faults
+    from shardcheck.platforms.options import available_cores
     from shardcheck.qualification import mustpass
+    from shardcheck.selftest import trial
+    from shardcheck.storage import formats
     from shardcheck_generators import stream, topics
     from shardcheck_reports import tables, text
 

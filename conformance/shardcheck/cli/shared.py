@@ -8,11 +8,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 from msgspec.structs import replace
 
-from shardcheck import gpus
-from shardcheck.options import DEFAULT_CPU_DEVICES, DEFAULT_TIMEOUT, BackendOptions, compiler_option
+from shardcheck.platforms import gpus
+from shardcheck.platforms.options import (
+    DEFAULT_CPU_DEVICES,
+    DEFAULT_TIMEOUT,
+    BackendOptions,
+    compiler_option,
+)
 
 if TYPE_CHECKING:
-    from shardcheck.profile import Profile
+    from shardcheck.backends.profile import Profile
 
 _BACKEND_FLAGS = (
     "platform", "plugin", "devices", "partitioner", "timeout",
@@ -109,14 +114,14 @@ def with_settings(command: Callable[..., int]) -> Callable[..., int]:
     def wrapper(**given: Any) -> int:
         profile, backend = None, BackendOptions()
         if path := given.pop("profile"):
-            from shardcheck.profile import read_profile
+            from shardcheck.backends.profile import read_profile
 
             profile = read_profile(path)
             backend = profile.backend_options(path.parent)
         flags = {name: given.pop(name) for name in _BACKEND_FLAGS}
         backend = replace(backend, **{name: value for name, value in flags.items() if value})
         if (rank := given.pop("rank")) is not None or backend.coordinator:
-            from shardcheck import cluster
+            from shardcheck.backends import cluster
 
             backend, rank = cluster.placed(backend, rank)
             if rank:

@@ -3,13 +3,13 @@
 import re
 from pathlib import Path
 
-from shardcheck import formats
 from shardcheck.errors import UsageError
 from shardcheck.inputs import orbax
 from shardcheck.inputs.modules import parsing
 from shardcheck.inputs.modules.cases import module_workload
 from shardcheck.inputs.mpi import replay, trace
 from shardcheck.inputs.workload import MAX_FILE_BYTES, Workload
+from shardcheck.storage import formats
 
 _KINDS = "an HLO or StableHLO module, an MPI trace, or an Orbax checkpoint or _sharding file"
 _MLIR_BYTECODE = b"ML\xefR"

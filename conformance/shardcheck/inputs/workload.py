@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from shardcheck.checker import Checker
+from shardcheck.backends.checker import Checker
 from shardcheck_oracles.case import Case
 
 MAX_FILE_BYTES = 512 << 20

@@ -101,7 +101,8 @@ class Writer:
             return source
         specs = [self._spec(step, index) for index in range(len(step.results))]
         operands, fallback = tupled(names(step.operands)), tupled(specs) if specs[1:] else specs[0]
-        return f"typed(lambda {', '.join(args)}: {source}, {operands}, {fallback})"
+        function = f"lambda {', '.join(args)}: {source}"
+        return f"typed({op.name!r}, {function}, {operands}, {fallback}, retried)"
 
     def _spec(self, step: Step, index: int) -> str:
         rank = self.types[step.results[index]].rank

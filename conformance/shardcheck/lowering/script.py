@@ -4,10 +4,10 @@ import ast
 from functools import cache
 from importlib import resources
 
-from shardcheck import gpus, platforms
 from shardcheck.lowering.literals import array_source
 from shardcheck.lowering.shardy import PROPAGATION_PASSES
 from shardcheck.lowering.source import case_source, needs_x64
+from shardcheck.platforms import gpus, kinds
 from shardcheck_oracles import judge
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.compiling import is_storable
@@ -76,7 +76,7 @@ _SECONDS = 120
 def _helpers() -> dict[str, ast.FunctionDef]:
     found: dict[str, ast.FunctionDef] = {}
     for name in ("compat.py", "runtime.py", "absent.py"):
-        source = resources.files("shardcheck").joinpath("backend", name).read_text("utf-8")
+        source = resources.files("shardcheck").joinpath("child", name).read_text("utf-8")
         tree = ast.parse(source)
         for node in ast.walk(tree):
             if isinstance(node, ast.FunctionDef):
@@ -100,7 +100,9 @@ def _side_source(case: Case, environment: Environment, *, may_only_compile: bool
     wanted = "".join(
         f"    ({output}, {devices}, {array_source(part.array)}, "
         f"{0 if part.slack is None else array_source(part.slack)}),\n"
-        for output, value in enumerate(expected_outputs(case, platforms.of(environment).accuracy))
+        for output, value in enumerate(
+            expected_outputs(case, kinds.platform_of(environment).accuracy)
+        )
         for devices, part in judge.claims(case, output, value)
     )
     bitwise = _OTHER_BITS * judge.is_bitwise(case)

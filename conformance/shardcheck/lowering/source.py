@@ -54,6 +54,8 @@ def case_source(case: Case, types: Types) -> str:
         f"options = {dict(case.compiler_options)!r}",
         f"in_shardings = [{', '.join(map(sharding_source, shardings))}]",
     ]
+    if mesh.named("explicit"):
+        lines.append("retried = []")
     placed = tupled(
         [
             f"put(inputs[{i}], in_shardings[{i}], {given.placement!r})".replace(

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from shardcheck import formats, store
+from shardcheck.backends.profile import Claims, covers
 from shardcheck.errors import UsageError
-from shardcheck.profile import Claims, covers
 from shardcheck.qualification import mustpass
+from shardcheck.storage import formats, store
 from shardcheck.triage import catalogue
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.rewrite import on_one_device

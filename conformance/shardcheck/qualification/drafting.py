@@ -4,8 +4,8 @@ import json
 import math
 from collections.abc import Callable, Iterable, Mapping
 
-from shardcheck.backends import Backend
-from shardcheck.profile import is_backends_refusal
+from shardcheck.backends.backend import Backend
+from shardcheck.backends.profile import is_backends_refusal
 from shardcheck.qualification import mustpass
 from shardcheck_oracles import coverage
 from shardcheck_oracles.case import Case

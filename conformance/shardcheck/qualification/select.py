@@ -13,9 +13,9 @@ from pathlib import Path
 
 import msgspec
 
-from shardcheck.backends import Backend
-from shardcheck.checker import Checker
-from shardcheck.options import BackendOptions
+from shardcheck.backends.backend import Backend
+from shardcheck.backends.checker import Checker
+from shardcheck.platforms.options import BackendOptions
 from shardcheck.qualification.mustpass import TIERS
 from shardcheck.triage import catalogue
 from shardcheck.triage.known_faults import KNOWN_FAULTS

@@ -10,12 +10,13 @@ from typing import Any
 import pytest
 from msgspec.structs import replace
 
-from shardcheck import cluster, store
-from shardcheck.backends import Backend
+from shardcheck.backends import cluster
+from shardcheck.backends.backend import Backend
+from shardcheck.backends.profile import read_profile
 from shardcheck.errors import BusyError, UsageError
-from shardcheck.options import BackendOptions, compiler_option
-from shardcheck.profile import read_profile
-from shardcheck.session import Session
+from shardcheck.platforms.options import BackendOptions, compiler_option
+from shardcheck.running.session import Session
+from shardcheck.storage import store
 from shardcheck_generators import stream, topics
 from shardcheck_generators.topics import Topic
 from shardcheck_oracles.run import Finding, Result

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
-from shardcheck import platforms, simulation
-from shardcheck.checker import Checker
+from shardcheck.backends.checker import Checker
+from shardcheck.platforms import kinds
+from shardcheck.simulation import limits, machine
 from shardcheck.triage import catalogue
 from shardcheck.triage.fault import KnownFault
 from shardcheck_oracles.case import Case
@@ -37,7 +38,7 @@ class Bench:
         """Whether a hunt found the case, so that a screen is as good as a run for its remains."""
 
     def too_large(self, case: Case) -> bool:
-        return self.screening and case.devices_needed > platforms.runnable_devices(self.environment)
+        return self.screening and case.devices_needed > kinds.runnable_devices(self.environment)
 
     def run(self, case: Case, timeout: float | None = None) -> Outcome:
         """On the backend, wherever the mesh fits."""
@@ -51,9 +52,9 @@ class Bench:
 
     def simulate(self, case: Case, timeout: float | None = None) -> Outcome:
         """In simulation, wherever that can be done."""
-        if self.screener and simulation.can_screen(case):
+        if self.screener and limits.can_screen(case):
             outcome = self.screener.screen_alone(case, timeout)
-            if not simulation.is_beyond_simulator(outcome):
+            if not limits.is_beyond_simulator(outcome):
                 return outcome
         return self.run(case, timeout)
 
@@ -70,7 +71,7 @@ class Bench:
         if self.environment.builtin_cpu:
             return _trial(outcome)
         cpu = self._builtin_cpu()
-        if case.devices_needed <= platforms.runnable_devices(cpu.environment):
+        if case.devices_needed <= kinds.runnable_devices(cpu.environment):
             return _trial(cpu.judged(case))
         if case.devices_needed <= cpu.environment.devices and cpu.environment.can_screen:
             return _trial(simulated_verdict(cpu.screen_alone(case)))
@@ -103,13 +104,13 @@ class Bench:
 
     def partitioned(self, case: Case, outcome: Outcome) -> Trial:
         """Whether the very program that the backend compiled is right."""
-        if outcome.verdict != "mismatch" or not simulation.can_screen(case):
+        if outcome.verdict != "mismatch" or not limits.can_screen(case):
             return "not run"
         if self.too_large(case) or self.environment.target:
             return "wrong"
-        texts = self.checker.observe(case, texts=True).texts if simulation.can_pack(case) else {}
+        texts = self.checker.observe(case, texts=True).texts if limits.can_pack(case) else {}
         text = texts.get("partitioned.hlo")
-        found = _trial(simulation.judged([case], text, Witness())[0] if text else None)
+        found = _trial(machine.judged([case], text, Witness())[0] if text else None)
         if found == "not run" and self.screener and self.environment.builtin_cpu:
             return _trial(self.screener.screen_alone(case))
         return found

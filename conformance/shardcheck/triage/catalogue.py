@@ -7,7 +7,8 @@ from importlib import resources
 
 from packaging.specifiers import SpecifierSet
 
-from shardcheck import formats, platforms
+from shardcheck.platforms import kinds
+from shardcheck.storage import formats
 from shardcheck.triage.fault import KnownFault
 from shardcheck.triage.known_faults import KNOWN_FAULTS
 from shardcheck.triage.sites import sites
@@ -22,7 +23,7 @@ def affects(fault: KnownFault, version: str) -> bool:
 
 
 def is_in_compiler(fault: KnownFault, environment: Environment) -> bool:
-    compiler = platforms.of(environment).compiler
+    compiler = kinds.platform_of(environment).compiler
     return ("cpu" if compiler == "other" else compiler) in fault.compilers
 
 

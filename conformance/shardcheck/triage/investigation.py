@@ -6,12 +6,12 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from shardcheck.simulation import can_screen
+from shardcheck.simulation.limits import can_screen
 from shardcheck.triage import catalogue
 from shardcheck.triage.bench import Bench
-from shardcheck.triage.cuts import Cuts
 from shardcheck.triage.fault import KnownFault
-from shardcheck.triage.shrink import Shrinker, is_valid
+from shardcheck.triage.shrinking.cuts import Cuts
+from shardcheck.triage.shrinking.shrink import Shrinker, is_valid
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.compiling import COLLECTIVE_PASSES
 from shardcheck_oracles.outcome import Outcome

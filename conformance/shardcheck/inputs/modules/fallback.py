@@ -5,13 +5,14 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from shardcheck.backends.worker import WorkerLostError
 from shardcheck.errors import HarnessError
 from shardcheck.inputs.modules import meshing
 from shardcheck.inputs.modules.importer import Lacking
 from shardcheck.inputs.modules.module import Module
 from shardcheck.inputs.workload import Context
-from shardcheck.triage.cuts import evened, filler
-from shardcheck.worker import WorkerLostError
+from shardcheck.protocol import calls
+from shardcheck.triage.shrinking.cuts import evened, filler
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case, Input
 from shardcheck_oracles.data import Stored
@@ -60,7 +61,7 @@ def _case(module: Module, lacking: Lacking, context: Context) -> Case | None:
     if not runnable or nbytes > context.memory // _SHARE_OF_MEMORY:
         return None
     try:
-        text = context.checker.call("parsers.as_stablehlo", _module_text(module, lacking, types))
+        text = context.checker.call(calls.as_stablehlo(_module_text(module, lacking, types)))
     except (HarnessError, WorkerLostError):
         return None
     fits = 1 < module.prime_mesh.size <= context.devices

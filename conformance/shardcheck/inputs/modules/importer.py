@@ -9,8 +9,14 @@ from msgspec.structs import replace
 from shardcheck.errors import UsageError
 from shardcheck.hlo import attributes
 from shardcheck.hlo.reader import Body, Held, ModuleReader
+from shardcheck.hlo.shardings import (
+    MANUAL,
+    hlo_shardings,
+    manual_axes,
+    shardy_meshes,
+    shardy_shardings,
+)
 from shardcheck.hlo.text import Instruction, UnreadableError
-from shardcheck.inputs.modules import annotations
 from shardcheck_oracles import bounds, ops
 from shardcheck_oracles.data import Scattered
 from shardcheck_oracles.infer import MAX_NESTING
@@ -53,7 +59,7 @@ class Importer(ModuleReader):
     def __init__(self, text: str, origin: str) -> None:
         super().__init__(text)
         self.origin, self.frames = origin, _frames(text)
-        self.meshes = annotations.shardy_meshes(text.partition("\n")[0])
+        self.meshes = shardy_meshes(text.partition("\n")[0])
         self.shardings: dict[int, Sharding] = {}
         """Those of parameters too."""
         self.manual: dict[int, Sharding | None] = {}
@@ -71,9 +77,9 @@ class Importer(ModuleReader):
         try:
             shardy = _frontend(i, key)
             if shardy and not (i.get("sharding") and key == "xla.sdy.sharding"):
-                found = annotations.shardy_shardings(shardy, self.meshes)
+                found = shardy_shardings(shardy, self.meshes)
             else:
-                found = annotations.hlo_shardings(i.get("sharding"), ranks)
+                found = hlo_shardings(i.get("sharding"), ranks)
             for sharding, rank in zip(found, ranks, strict=False):
                 if sharding and sharding.mesh:
                     sharding.validate(rank, sharding.mesh)
@@ -227,7 +233,7 @@ def _manual_axes(i: Instruction, spec: Sharding | None, module: Importer) -> Sha
     if spec is None or spec.mesh is None:
         return None
     listed = _frontend(i, "xla.sdy.manual_axes")
-    axes = annotations.manual_axes(listed) if listed else (annotations.MANUAL,)
+    axes = manual_axes(listed) if listed else (MANUAL,)
     return Sharding((spec.mesh.ordered(axes),), mesh=spec.mesh)
 
 

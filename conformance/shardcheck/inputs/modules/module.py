@@ -11,7 +11,7 @@ from shardcheck.hlo.text import UnreadableError
 from shardcheck.inputs.modules import meshing
 from shardcheck.inputs.modules.dimensions import Product, relations
 from shardcheck.inputs.modules.importer import Importer, has_global_collectives
-from shardcheck.triage.cuts import evened
+from shardcheck.triage.shrinking.cuts import evened
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case, Input
 from shardcheck_oracles.data import Counting

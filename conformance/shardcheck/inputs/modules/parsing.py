@@ -5,11 +5,12 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from shardcheck.checker import Checker
+from shardcheck.backends.checker import Checker
+from shardcheck.backends.worker import Worker, WorkerLostError
 from shardcheck.errors import UsageError
-from shardcheck.inputs.modules import annotations
-from shardcheck.options import BackendOptions
-from shardcheck.worker import Worker, WorkerLostError
+from shardcheck.hlo.shardings import invalid_device_lists
+from shardcheck.platforms.options import BackendOptions
+from shardcheck.protocol import calls
 
 MAX_NESTING = 200
 _PARSING_SECONDS = 600
@@ -50,14 +51,12 @@ def parse(
 ) -> str:
     text = _module_alone(text, kind)
     _check_nesting(text, origin)
-    if problems := annotations.invalid_device_lists(text):
+    if problems := invalid_device_lists(text):
         raise UsageError("\n  ".join([f"{origin} has invalid shardings:", *problems[:20]]))
     with contextlib.ExitStack() as stack:
         parser = checker or stack.enter_context(contextlib.closing(Worker(BackendOptions("cpu"))))
         try:
-            printed, complaint = parser.call(
-                "parsers.normalised", text, kind, timeout=_PARSING_SECONDS
-            )
+            printed, complaint = parser.call(calls.normalised(text, kind), _PARSING_SECONDS)
         except WorkerLostError as lost:
             printed, complaint = "", f"the parser aborted: {lost}"
     if not printed:
@@ -66,4 +65,4 @@ def parse(
         )
         lines = [line[:300] for line in complaint.strip().splitlines()[:4]]
         raise UsageError("\n  ".join([f"{origin} is not a valid module:", *lines]))
-    return str(printed)
+    return printed

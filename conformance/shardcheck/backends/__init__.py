@@ -1,0 +1,1 @@
+"""One typed interface to a real backend, a group of processes or a compile-only target."""

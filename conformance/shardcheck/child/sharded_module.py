@@ -1,0 +1,52 @@
+"""Shows a case as the partitioner gets it: with the shardings that propagation gave it."""
+
+import contextlib
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from shardcheck.child import absent, compilers, execute
+from shardcheck.child.compilers import Compile
+from shardcheck.child.imitation import lowered_for
+from shardcheck_oracles.case import Case
+from shardcheck_oracles.compiling import PARTITIONER, OptionValue
+from shardcheck_oracles.run import Environment
+
+
+def partitioner_inputs(case: Case, environment: Environment) -> list[str]:
+    """A module for each compiled call. Nothing is run."""
+    compiler = compilers.screening(environment)
+    with tempfile.TemporaryDirectory() as folder:
+        dumping: dict[str, OptionValue] = {
+            "xla_dump_to": folder,
+            "xla_dump_hlo_as_text": True,
+            "xla_dump_hlo_pass_re": PARTITIONER,
+            "xla_dump_disable_metadata": True,
+        }
+
+        def dump(compile_: Compile, options: Any) -> None:
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                if environment.can_screen:
+                    compiler.module(lambda settings: compile_({**settings, **dumping}), options)
+                else:
+                    compile_(options | dumping)
+
+        def jit_call(
+            function: Any, args: Any, shardings: Any, log: Any, options: Any, donate: Any = ()
+        ) -> list[Any]:
+            lowered, types = lowered_for(compiler, function, args, shardings)
+            dump(lowered.compile, options)
+            return absent.zeros_on(types, shardings)
+
+        def module_call(mesh: Any, text: str, args: Any, log: Any, options: Any) -> list[Any]:
+            dump(partial(absent.compile_text, compiler.devices, mesh, text, args, log), options)
+            return []
+
+        for side in case.sides:
+            execute.run_side(side, environment, False, jit_call=jit_call, module_call=module_call)
+        return [
+            path.read_text() for path in sorted(Path(folder).glob(f"*.before_{PARTITIONER}.txt"))
+        ]

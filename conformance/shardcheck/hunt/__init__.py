@@ -1,0 +1,1 @@
+"""`hunt`: an open-ended search for faults, in simulation first."""

@@ -1,0 +1,1 @@
+"""What kinds of backend there are, and how one is asked for."""

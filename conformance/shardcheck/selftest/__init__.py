@@ -1,0 +1,1 @@
+"""`selftest`: how soon planted faults are caught."""

@@ -1,0 +1,1 @@
+"""Runs XLA's partitioned programs in NumPy."""

@@ -1,0 +1,1 @@
+"""Makes failing cases smaller."""
