@@ -12,7 +12,7 @@ from tabulate import tabulate
 from common import Backend, BackendOptions, fresh_seed, new_session
 from shardcheck.simulation.limits import can_screen, is_beyond_simulator
 from shardcheck_generators import stream, topics
-from shardcheck_oracles.case import SUITES
+from shardcheck_oracles.scope import SUITES
 
 
 def main(count=5000):

@@ -9,14 +9,14 @@ import sys
 import time
 from importlib.metadata import version
 
+from shardcheck.triage.known_faults import KNOWN_FAULTS
 from tabulate import tabulate
 
 from common import Backend, BackendOptions, fresh_seed, new_session, scratch
 from shardcheck.hunt.hunting import Hunt
 from shardcheck.triage import catalogue
-from shardcheck.triage.known_faults import KNOWN_FAULTS
 from shardcheck_generators import stream, topics
-from shardcheck_oracles.case import SUITES
+from shardcheck_oracles.scope import SUITES
 
 PUBLISHED = {
     "strided-slice-wrong-start": ["mismatch"],

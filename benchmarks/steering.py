@@ -9,7 +9,7 @@ import sys
 from common import Backend, BackendOptions, cpu_seconds, fresh_seed, new_session, plain_loop
 from shardcheck_generators import stream, topics
 from shardcheck_oracles import coverage
-from shardcheck_oracles.case import SUITES
+from shardcheck_oracles.scope import SUITES
 
 
 def main(count=2000):

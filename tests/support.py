@@ -16,10 +16,11 @@ from shardcheck.storage import formats, store
 from shardcheck_generators import stream, topics
 from shardcheck_generators.target import Target
 from shardcheck_oracles import ops
-from shardcheck_oracles.case import SUITES, Case, Input
+from shardcheck_oracles.case import Case, Input
 from shardcheck_oracles.data import Counting, Stored
 from shardcheck_oracles.mesh import Axis, Mesh, Sharding
 from shardcheck_oracles.program import Program, Step
+from shardcheck_oracles.scope import SUITES
 from shardcheck_oracles.tensor import NUMPY, TensorType
 
 COMMAND = [sys.executable, "-m", "shardcheck"]

@@ -6,8 +6,7 @@ import pytest
 
 from shardcheck.cli import shared
 from shardcheck.storage import store
-from shardcheck_oracles.case import SUITES
-from shardcheck_oracles.mesh import MAX_DEVICES
+from shardcheck_oracles.scope import MAX_DEVICES, SUITES
 from support import psum_case, result_count, saved, shardcheck, summary
 
 

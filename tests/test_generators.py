@@ -9,10 +9,10 @@ from shardcheck_generators import stream, topics
 from shardcheck_generators.forecast import forecast
 from shardcheck_generators.target import Target
 from shardcheck_oracles import coverage
-from shardcheck_oracles.case import SUITES
 from shardcheck_oracles.evaluate import expected_outputs
 from shardcheck_oracles.infer import case_types
 from shardcheck_oracles.laws import LAWS
+from shardcheck_oracles.scope import SUITES
 from shardcheck_oracles.tensor import DTYPES
 from support import generated
 

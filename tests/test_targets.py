@@ -10,17 +10,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 from msgspec.structs import replace
+from shardcheck.triage.gpu_faults import GPU_FAULTS
 
 import shardcheck as api
 from shardcheck.backends.backend import Backend
 from shardcheck.platforms.options import BackendOptions
 from shardcheck.storage import store
 from shardcheck.triage import catalogue
-from shardcheck.triage.gpu_faults import GPU_FAULTS
 from shardcheck_oracles import ops
-from shardcheck_oracles.case import SUITES
 from shardcheck_oracles.compiling import PARTITIONER
 from shardcheck_oracles.program import Step
+from shardcheck_oracles.scope import SUITES
 from shardcheck_reports import documents
 from support import (
     case_of,

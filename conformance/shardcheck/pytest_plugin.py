@@ -1,43 +1,45 @@
 """Options and hooks for `pytest --pyargs shardcheck.suite`. Other test runs load nothing more."""
 
-from typing import Any
+from collections.abc import Generator
 
 import pytest
 
-_OPTIONS: dict[str, dict[str, Any]] = {
-    "platform": {"help": "cpu, cuda, tpu and so on"},
-    "plugin": {"help": "a PJRT library, or JAX's JSON file for one"},
-    "target": {"help": "a100, h100 or b200: compile for GPUs that are not there, and simulate"},
-    "compiler-option": {"action": "append", "metavar": "KEY=VALUE", "help": "an option for XLA"},
-    "processes": {"type": int, "help": "share the devices among processes"},
-    "coordinator": {"metavar": "HOST:PORT", "help": "on a cluster, where rank 0 listens"},
-    "rank": {"type": int, "help": "this host's, on a cluster (default: the launcher's)"},
-    "devices": {"type": int, "help": "use this many devices"},
-    "partitioner": {"choices": ["shardy", "gspmd"], "help": "use only this one"},
-    "profile": {"help": "a backend's profile"},
-    "out": {"help": "a folder that holds no run yet"},
-    "cases": {"type": int, "default": 1000, "help": "cases for the whole suite (default: 1000)"},
-    "seed": {"type": int, "default": 0, "help": "another seed gives other cases"},
-    "case-timeout": {"type": float, "help": "seconds for each case"},
-    "strict": {"action": "store_true", "help": "fail on known faults too"},
-    "plant": {"help": "a planted fault, as in shardcheck selftest"},
-}
+from shardcheck.running.flags import FLAGS, Flag
+
+_PREFIX = "--shardcheck-"
+PYTEST_NAMES = {flag.name: flag.name for flag in FLAGS} | {"timeout": "case-timeout"}
+"""pytest-timeout has the plain name."""
+
+
+def _add(group: pytest.OptionGroup, flag: Flag) -> None:
+    name = _PREFIX + PYTEST_NAMES[flag.name]
+    if flag.metavar is None:
+        group.addoption(name, action="store_true", help=flag.help)
+    else:
+        action = "append" if flag.repeats else "store"
+        group.addoption(name, action=action, metavar=flag.metavar, help=flag.help)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("shardcheck")
-    for name, details in _OPTIONS.items():
-        group.addoption(f"--shardcheck-{name}", **details)
+    for flag in FLAGS:
+        _add(group, flag)
+    group.addoption(f"{_PREFIX}cases", type=int, default=1000, help="For the whole suite.")
+    group.addoption(f"{_PREFIX}seed", type=int, default=0, help="Another gives other cases.")
 
 
-def pytest_load_initial_conftests(parser: pytest.Parser, args: list[str]) -> None:
-    """Where the suite is named, its options need no prefix. Elsewhere they could clash."""
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(
+    parser: pytest.Parser, args: list[str]
+) -> Generator[None, None, None]:
+    """Where the suite is named, an option needs no prefix, unless something else has its name."""
+    yield
     if any(arg.startswith("shardcheck.suite") for arg in args):
-        group = parser.getgroup("shardcheck")
-        for name, details in _OPTIONS.items():
-            if name != "strict":
-                destination = f"shardcheck_{name.replace('-', '_')}"
-                group.addoption(f"--{name}", dest=destination, **details)
+        ours = {f"--{name}" for name in (*PYTEST_NAMES.values(), "cases", "seed")}
+        _, unclaimed = parser.parse_known_and_unknown_args(args)
+        for place, arg in enumerate(args):
+            if arg in unclaimed and arg.partition("=")[0] in ours:
+                args[place] = _PREFIX + arg.removeprefix("--")
 
 
 def pytest_configure(config: pytest.Config) -> None:

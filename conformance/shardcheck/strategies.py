@@ -9,8 +9,9 @@ from hypothesis.errors import InvalidArgument
 from shardcheck_generators import basics, topics
 from shardcheck_generators.choices import Choices, strategy
 from shardcheck_generators.target import Target
-from shardcheck_oracles.case import SUITES, Case
-from shardcheck_oracles.mesh import MAX_DEVICES, AxisKind, Mesh, Sharding
+from shardcheck_oracles.case import Case
+from shardcheck_oracles.mesh import AxisKind, Mesh, Sharding
+from shardcheck_oracles.scope import MAX_DEVICES, SUITES
 from shardcheck_oracles.tensor import DTYPES, Array, DType, Ints, TensorType
 
 __all__ = ["arrays", "cases", "dtypes", "meshes", "shapes", "shardings"]

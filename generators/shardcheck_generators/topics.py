@@ -21,10 +21,11 @@ from shardcheck_generators.suites import (
     transforms,
 )
 from shardcheck_generators.target import Target
-from shardcheck_oracles.case import Case, Suite
+from shardcheck_oracles.case import Case
 from shardcheck_oracles.infer import program_types
 from shardcheck_oracles.judge import is_bitwise
 from shardcheck_oracles.laws import HEADLINE, LAWS
+from shardcheck_oracles.scope import Suite
 
 Build = Callable[[Choices, Target], Case]
 

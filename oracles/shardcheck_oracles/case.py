@@ -1,7 +1,7 @@
 """A case: everything needed to run one check again, as plain data."""
 
 import hashlib
-from typing import Literal, get_args
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -13,10 +13,6 @@ from shardcheck_oracles.mesh import Mesh, Sharding
 from shardcheck_oracles.program import Program
 from shardcheck_oracles.tensor import Array, TensorType
 
-Suite = Literal[
-    "placement", "identities", "collectives", "programs", "transforms", "propagation", "training"
-]
-SUITES: tuple[Suite, ...] = get_args(Suite)
 Partitioner = Literal["shardy", "gspmd"]
 
 Execution = Literal["jit", "stepwise", "shardy_ops", "shardy_propagation"]

@@ -1,6 +1,7 @@
 """Compilers, the options that a case may give them, and their passes over collectives."""
 
 import re
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 Compiler = Literal["cpu", "gpu", "other"]
@@ -34,6 +35,7 @@ COLLECTIVE_PASSES = (
 Those that only annotate a collective, or make it asynchronous, are left out.
 """
 
+_DISABLED = "xla_disable_hlo_passes"
 _NAME = re.compile(r"[a-z][a-z0-9_]*")
 _NAMES_A_FILE = re.compile(r"_(dir|file|path)|_(to|from)$")
 _ENUM = re.compile(r"[A-Z0-9_,]*")
@@ -46,10 +48,17 @@ def is_storable(name: str, value: OptionValue) -> bool:
         return False
     if not isinstance(value, str):
         return True
-    words = _PASS_NAMES if name == "xla_disable_hlo_passes" else _ENUM
+    words = _PASS_NAMES if name == _DISABLED else _ENUM
     return bool(words.fullmatch(value)) and not _NAMES_A_FILE.search(name)
 
 
 def option_text(name: str, value: OptionValue) -> str:
     """As `--compiler-option` takes it."""
     return f"{name}={str(value).lower() if isinstance(value, bool) else value}"
+
+
+def without_passes(
+    options: Mapping[str, OptionValue], names: Sequence[str]
+) -> dict[str, OptionValue]:
+    listed = [str(options.get(_DISABLED, "")), *names]
+    return {**options, _DISABLED: ",".join(filter(None, listed))}

@@ -91,6 +91,17 @@ def uses(case: Case) -> tuple[Use, ...]:
     return tuple(sorted(found))
 
 
+def uses_as_run(case: Case, witnesses: Sequence[Witness]) -> tuple[Use, ...]:
+    """An op that JAX refused on explicit axes was tested on automatic ones alone."""
+    retried = {retry.op for witness in witnesses for retry in witness.retries}
+
+    def as_run(use: Use) -> Use:
+        is_retried = use.op in retried and use.mode in ("explicit", "mixed")
+        return use._replace(mode="auto") if is_retried else use
+
+    return tuple(sorted(set(map(as_run, uses(case)))))
+
+
 def features(used: Sequence[Use], witnesses: Sequence[Witness]) -> set[Feature]:
     """The facts that steer generation: pairs of an op and one way in which it was tried."""
     collectives = {(c.op, c.group_size, c.dtype) for w in witnesses for c in w.collectives}

@@ -7,9 +7,8 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from shardcheck_oracles.scope import MAX_DEVICES
 from shardcheck_oracles.tensor import Ints, InvalidCaseError, require
-
-MAX_DEVICES = 4096
 
 AxisKind = Literal["auto", "explicit", "manual"]
 

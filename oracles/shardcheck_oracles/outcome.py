@@ -142,3 +142,10 @@ _FOLDERS = re.compile(r"""(?<=["'])/[^"'\n]*/|(?<![^\s=,;(\[@])/(?:[^\s/"',;]+/)
 def without_folders(text: str) -> str:
     """Results go to other people, so an absolute path keeps only its file's name."""
     return _FOLDERS.sub(".../", text)
+
+
+def is_worse(before: Verdict, after: Verdict) -> bool:
+    """A pass that is lost in any way, or a failure where there was none."""
+    if before == "pass":
+        return after != "pass"
+    return after in FAILURES and before not in FAILURES

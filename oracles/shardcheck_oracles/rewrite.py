@@ -24,12 +24,18 @@ def with_item(items: Sequence[T], index: int, *new: T) -> tuple[T, ...]:
     return (*items[:index], *new, *items[index + 1 :])
 
 
-def map_steps(case: Case, change: Callable[[Step], Step]) -> Case:
-    def mapped(program: Program) -> Program:
-        steps = (change(replace(s, regions=tuple(map(mapped, s.regions)))) for s in program.steps)
-        return replace(program, steps=tuple(steps))
+def expand_steps(case: Case, change: Callable[[Step], Sequence[Step]]) -> Case:
+    """Puts any number of steps in the place of each, those of regions first."""
 
-    return replace(case, program=mapped(case.program))
+    def expanded(program: Program) -> Program:
+        steps = (replace(s, regions=tuple(map(expanded, s.regions))) for s in program.steps)
+        return replace(program, steps=tuple(new for step in steps for new in change(step)))
+
+    return replace(case, program=expanded(case.program))
+
+
+def map_steps(case: Case, change: Callable[[Step], Step]) -> Case:
+    return expand_steps(case, lambda step: [change(step)])
 
 
 def map_shardings(case: Case, change: Callable[[Sharding], Sharding]) -> Case:

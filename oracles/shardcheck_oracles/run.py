@@ -1,13 +1,14 @@
 """The records that a run stores."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from shardcheck_oracles.case import Case, Partitioner, Suite
+from shardcheck_oracles.case import Case, Partitioner
 from shardcheck_oracles.compiling import Options
 from shardcheck_oracles.coverage import Use
 from shardcheck_oracles.outcome import Outcome, Verdict
+from shardcheck_oracles.scope import Suite
 from shardcheck_oracles.tensor import DType
 
 FORMAT = 1
@@ -64,6 +65,9 @@ class Environment(Struct, frozen=True, omit_defaults=True):
         return f"jax {self.jax}, {self.name}, {self.partitioner}"
 
 
+Change = Literal["worse", "no worse"]
+
+
 class Result(Struct, frozen=True, omit_defaults=True):
     """A line of `results.jsonl`."""
 
@@ -77,6 +81,8 @@ class Result(Struct, frozen=True, omit_defaults=True):
     outcome: Outcome
     case: Case
     route: str | None = None
+    change: Change | None = None
+    """Against the run's baseline, if that has the case."""
 
 
 Blame = Literal["op", "sharding", "backend", "unknown"]
@@ -109,6 +115,12 @@ class Finding(Struct, frozen=True):
     waiver: str | None = None
     stock_gpu: Trial = "not run"
     """On real GPUs, what the case gives on the nearest target."""
+    workaround: str = ""
+    versions: str = ""
+    """The JAX releases in which a known fault was seen."""
+    exposure: str = ""
+    """What a user's own data would have to be like, where only generated data showed the fault."""
+    in_baseline: bool = False
 
     @property
     def blame(self) -> Blame:
@@ -124,9 +136,9 @@ class Finding(Struct, frozen=True):
     def cause(self) -> tuple[object, ...]:
         """Findings with equal causes are merged."""
         if self.known:
-            return (self.known, self.verdict)
+            return (self.known, self.verdict, self.exposure, self.in_baseline)
         culprits = frozenset(self.ops) if self.recurs and self.shrunk else None
-        return (self.outcome.symptom, culprits, self.waiver)
+        return (self.outcome.symptom, culprits, self.waiver, self.in_baseline)
 
     @property
     def is_new(self) -> bool:
@@ -161,12 +173,59 @@ class FindingEntry(Struct, frozen=True):
     compiler_pass: str | None = None
 
 
+class Plan(Struct, frozen=True, omit_defaults=True):
+    """What a run set out to test. Its verdict compares this with what was judged."""
+
+    cases: dict[str, int] = {}
+    """How many at least, for each suite."""
+    part: tuple[int, int] = (1, 1)
+    whole: int | None = None
+    """The number of cases in all the parts."""
+    level: Level | None = None
+    """The one that a qualification must reach."""
+    gaps: tuple[str, ...] = ()
+    """What could not even be tried."""
+
+
+class LevelResult(NamedTuple):
+    level: Level
+    state: str
+    passed: int
+    new: int
+    known: int
+    waived: int
+    unclaimed: int
+    unjudged: int
+
+
+class Refusals(NamedTuple):
+    """Cases that were refused for one reason."""
+
+    listed_as: str | None
+    """None where this backend is not expected to refuse them."""
+    message: str
+    cases: int
+    retried: bool
+    """Whether it was an op on explicit axes, which then ran on automatic ones."""
+
+
+class Conclusion(NamedTuple):
+    status: int
+    reason: str
+    failing: frozenset[int] = frozenset()
+    """The places of the findings that fail the run."""
+    levels: tuple[LevelResult, ...] = ()
+    refusals: tuple[Refusals, ...] = ()
+
+
 class Summary(Struct, kw_only=True):
     format: int = FORMAT
     command: str
     environment: Environment
     seed: int | None = None
     strict: bool = False
+    plan: Plan | None = None
+    """The first release stored none."""
     complete: bool = False
     """False while a run is going, and if it was stopped."""
     status: int | None = None
@@ -178,6 +237,8 @@ class Summary(Struct, kw_only=True):
     screened_passes: dict[str, int] = {}
     """How many screened modules each collective pass changed."""
     findings: list[FindingEntry] = []
+    fixed: list[str] = []
+    """The known faults that this JAX was expected to have, and whose reproducers pass."""
     waivers: tuple[Waiver, ...] = ()
     notes: list[str] = []
     """What was scaled, emulated, inferred or left out of a checked file."""

@@ -1,10 +1,9 @@
 """A finding as Markdown, ready to paste into an issue tracker."""
 
-import re
-
 from shardcheck_oracles.run import Environment, Finding
 from shardcheck_reports.finding import backend, evidence, title
 from shardcheck_reports.listing import case_lines
+from shardcheck_reports.markup import escaped, fenced
 
 _SYMPTOMS = {
     "mismatch": "Wrong result",
@@ -14,12 +13,6 @@ _SYMPTOMS = {
 }
 
 
-def fenced(text: str, language: str = "") -> str:
-    """A code block that no text within it can close."""
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}{language}\n{text.rstrip()}\n{fence}"
-
-
 def bug_report(finding: Finding, environment: Environment, script: str) -> str:
     versions = [
         backend(finding, environment),
@@ -27,7 +20,7 @@ def bug_report(finding: Finding, environment: Environment, script: str) -> str:
         *(f"{name}={value}" for name, value in environment.flags.items()),
     ]
     sections = [
-        f"# {_SYMPTOMS[finding.verdict]}: {title(finding)}",
+        f"# {_SYMPTOMS[finding.verdict]}: {escaped(title(finding))}",
         fenced("\n".join(case_lines(finding.case))),
         "## What happens",
         fenced("\n".join(evidence(finding, environment))),

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from shardcheck_oracles.outcome import FAILURES, Verdict, gist
-from shardcheck_oracles.run import Finding, Result, Summary
+from shardcheck_oracles.outcome import FAILURES, Verdict, gist, is_worse
+from shardcheck_oracles.run import Conclusion, Finding, Result, Summary
 from shardcheck_reports.finding import title
 from shardcheck_reports.report import plural
 from shardcheck_reports.tables import Table
@@ -20,6 +20,8 @@ class Brief(NamedTuple):
 
     topic: str
     verdict: Verdict
+    is_new: bool
+    """Whether it is a failure that nothing excuses."""
     reason: str
     collectives: str
     moved: int
@@ -32,6 +34,8 @@ def _briefs(results: Iterable[Result], findings: Sequence[Finding]) -> dict[str,
         for number, finding in reversed(list(enumerate(findings, 1)))
         for name in finding.case_ids
     }
+    excused = {name for each in findings if not each.is_new for name in each.case_ids}
+    excused -= {name for each in findings if each.is_new for name in each.case_ids}
     briefs = {}
     for result in results:
         witnesses = result.outcome.witnesses
@@ -40,6 +44,7 @@ def _briefs(results: Iterable[Result], findings: Sequence[Finding]) -> dict[str,
         briefs[result.id] = Brief(
             f"{result.suite}/{result.topic}",
             result.verdict,
+            result.outcome.failed and result.id not in excused,
             causes.get(result.id) or gist(result.outcome.detail),
             ", ".join(f"{count} {op}" for op, count in counts) or "none",
             sum(each.nbytes for each in listed),
@@ -51,6 +56,7 @@ def _briefs(results: Iterable[Result], findings: Sequence[Finding]) -> dict[str,
 class Diff:
     def __init__(self, before: Run, after: Run) -> None:
         self.environments = before[0].environment, after[0].environment
+        self.is_finished = after[0].complete
         old, new = _briefs(*before[1:]), _briefs(*after[1:])
         self.shared = {name: (old[name], new[name]) for name in old if name in new}
         self.alone = len(old) - len(self.shared), len(new) - len(self.shared)
@@ -58,13 +64,13 @@ class Diff:
             lambda: defaultdict(list)
         )
         for name, (a, b) in self.shared.items():
-            if a.verdict != b.verdict:
+            if (a.verdict, a.is_new) != (b.verdict, b.is_new):
                 cause = b.reason if b.verdict in FAILURES or a.verdict == "pass" else a.reason
-                self.changes[_kind(a.verdict, b.verdict)][a.verdict, b.verdict, cause].append(name)
+                self.changes[_kind(a, b)][a.verdict, b.verdict, cause].append(name)
 
     @property
     def regressed(self) -> bool:
-        return "broke" in self.changes
+        return "broke" in self.changes or "no longer judged" in self.changes
 
     def _verdicts(self, kind: str) -> Table:
         groups = sorted(self.changes.get(kind, {}).items(), key=lambda item: -len(item[1]))
@@ -91,7 +97,7 @@ class Diff:
             changed.sort(key=lambda row: -abs(row[3] - row[2]))
         return [line, table(Table(["case", "topic", "A", "B"], changed[:_ROWS_SHOWN]))]
 
-    def text(self) -> str:
+    def text(self, conclusion: Conclusion) -> str:
         kinds = ("broke", "fixed", "no longer judged", "changed")
         counts = {kind: sum(map(len, self.changes.get(kind, {}).values())) for kind in kinds}
         parts = [
@@ -103,13 +109,13 @@ class Diff:
             *self._measure("collectives", "collectives"),
             *self._measure("bytes moved on each device", "moved"),
             *self._measure("planned memory in bytes", "memory"),
-            ("REGRESSED: " if self.regressed else "NO REGRESSION: ")
+            f"{conclusion.reason}: "
             + ", ".join(f"{count} {kind}" for kind, count in counts.items()),
         ]
         return "\n\n".join(filter(None, parts))
 
 
-def _kind(before: Verdict, after: Verdict) -> str:
-    if before == "pass":
-        return "broke" if after in FAILURES else "no longer judged"
-    return "fixed" if before in FAILURES and after == "pass" else "changed"
+def _kind(before: Brief, after: Brief) -> str:
+    if is_worse(before.verdict, after.verdict) or (after.is_new and not before.is_new):
+        return "broke" if after.verdict in FAILURES else "no longer judged"
+    return "fixed" if before.verdict in FAILURES and after.verdict == "pass" else "changed"

@@ -1,6 +1,5 @@
 """Every format that a report comes in."""
 
-import re
 from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,33 +10,26 @@ from tabulate import tabulate
 
 from shardcheck_oracles.run import Finding
 from shardcheck_reports import page, tables, text
-from shardcheck_reports.bug_report import fenced
 from shardcheck_reports.finding import finding_lines
+from shardcheck_reports.markup import escaped, fenced, printable
 from shardcheck_reports.report import Report
 
 
 def _listing(report: Report, finding: Finding) -> str:
-    return text.printable("\n".join(finding_lines(finding, report.summary.environment)))
+    return printable("\n".join(finding_lines(finding, report.summary.environment)))
 
 
 def terminal(report: Report) -> str:
     return f"{text.header(report)}\n{text.body(report)}"
 
 
-def _escaped(value: object) -> str:
-    one_line = " ".join(text.printable(str(value)).split())
-    return re.sub(
-        r"[\\`*\[\]<>|&~#!$@]|(?<![^\W_])_|_(?![^\W_])", lambda m: f"&#{ord(m[0])};", one_line
-    )
-
-
 def markdown(report: Report) -> str:
-    parts = [f"# {_escaped(text.header(report))}", f"**{_escaped(text.verdict(report))}**"]
+    parts = [f"# {escaped(text.header(report))}", f"**{escaped(text.verdict(report))}**"]
     for shown in tables.everything(report).values():
         if shown.rows:
-            cells = [list(map(_escaped, row)) for row in shown.rows]
+            cells = [list(map(escaped, row)) for row in shown.rows]
             parts.append(tabulate(cells, shown.headers, "github"))
-    parts += [f"- {_escaped(note)}" for note in (*report.summary.notes, *report.notes)]
+    parts += [f"- {escaped(note)}" for note in (*report.summary.notes, *report.notes)]
     for number, finding in enumerate(report.all_findings(), 1):
         parts += [f"## Finding {number}", fenced(_listing(report, finding))]
     return "\n\n".join(parts)
@@ -45,15 +37,15 @@ def markdown(report: Report) -> str:
 
 def junit(report: Report) -> str:
     """A test case for each topic, and one for the run's own verdict."""
-    status, reason = report.conclusion()
+    status, reason = report.status, report.conclusion.reason
     failing: dict[tuple[str, str], dict[int, Finding]] = {}
     for number, finding in enumerate(report.all_findings()):
-        for name in finding.case_ids if finding.is_new or report.summary.strict else ():
+        for name in finding.case_ids if number in report.conclusion.failing else ():
             source = report.failures.get(name) or finding.case
             failing.setdefault((source.suite, source.topic), {})[number] = finding
     suite = ElementTree.Element("testsuite", name="shardcheck", time=str(report.summary.seconds))
     for key in dict.fromkeys([*report.topics, *failing]):
-        group, topic = map(text.printable, key)
+        group, topic = key
         item = ElementTree.SubElement(
             suite, "testcase", classname=f"shardcheck.{group}", name=topic
         )
@@ -68,18 +60,18 @@ def junit(report: Report) -> str:
     if status:
         ElementTree.SubElement(whole, "error" if status == 3 else "failure", message=reason)
     if caveat := report.summary.environment.caveat:
-        ElementTree.SubElement(whole, "system-out").text = text.printable(caveat)
+        ElementTree.SubElement(whole, "system-out").text = caveat
     suite.set("tests", str(len(suite)))
     for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
         suite.set(attribute, str(len(suite.findall(f"*/{tag}"))))
     root = ElementTree.Element("testsuites")
     root.append(suite)
     ElementTree.indent(root)
-    return ElementTree.tostring(root, "unicode", xml_declaration=True)
+    return printable(ElementTree.tostring(root, "unicode", xml_declaration=True))
 
 
 def json(report: Report) -> str:
-    status, reason = report.conclusion()
+    status, reason = report.status, report.conclusion.reason
     content = msgspec.to_builtins(report.summary) | {
         "status": status,
         "reason": reason,

@@ -61,6 +61,13 @@ def finding_lines(finding: Finding, environment: Environment) -> list[str]:
     lines = [*case_lines(finding.case), *evidence(finding, environment)]
     if finding.known:
         lines.append(f"known   {finding.known}: {finding.explanation}")
+    remarks = {
+        "in JAX ": finding.versions,
+        "exposed": finding.exposure and f"only if {finding.exposure}",
+        "avoid  ": finding.workaround,
+        "old    ": "the baseline has it too" if finding.in_baseline else "",
+    }
+    lines += [f"{label} {remark}" for label, remark in remarks.items() if remark]
     if finding.waiver:
         lines.append(f"waived  {finding.waiver}")
     return [f"{head:46} {backend(finding, environment)}", *(f"  {line}" for line in lines)]

@@ -15,6 +15,7 @@ from shardcheck_oracles.run import Finding
 from shardcheck_oracles.tensor import DTYPES
 from shardcheck_reports import tables, text
 from shardcheck_reports.finding import finding_lines, title
+from shardcheck_reports.markup import printable
 from shardcheck_reports.report import Counts, Report
 
 _MOST_DEVICES = 64
@@ -160,4 +161,4 @@ def html(report: Report) -> str:
         findings=sorted(findings, key=lambda row: not row[1].is_new),
         environment=msgspec.to_builtins(environment),
     )
-    return text.printable(rendered)
+    return printable(rendered)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from shardcheck_oracles.coverage import Use
-from shardcheck_oracles.outcome import Verdict, gist
-from shardcheck_oracles.run import NOT_CLAIMED, Finding, Result, Summary
+from shardcheck_oracles.outcome import FAILURES, Retry, Verdict, gist
+from shardcheck_oracles.run import NOT_CLAIMED, Conclusion, Finding, Result, Summary
 
 Counts = Counter[Verdict]
 
@@ -23,6 +23,7 @@ class Report:
 
     def __init__(self, summary: Summary, folder: Path) -> None:
         self.summary, self.folder = summary, folder
+        self.conclusion = Conclusion(3, "the run has no verdict yet")
         self.findings: list[Finding] = []
         self.counts: Counts = Counter()
         self.suites: dict[str, Counts] = defaultdict(Counter)
@@ -39,6 +40,11 @@ class Report:
         self.unclaimed: Counter[str] = Counter()
         self.passes: Counter[str] = Counter()
         self.sharded_verdicts = 0
+        self.refused: list[Result] = []
+        self.retries: Counter[Retry] = Counter()
+        self.on_explicit_axes = self.retried = 0
+        self.worse: Counts = Counter()
+        """Than in the baseline."""
 
     def add(self, result: Result) -> None:
         outcome, verdict = result.outcome, result.verdict
@@ -59,8 +65,13 @@ class Report:
         elif outcome.detail.startswith(NOT_CLAIMED):
             self.unclaimed[result.suite] += 1
             self.reasons[verdict, outcome.detail] += 1
+        elif verdict == "unsupported":
+            self.refused.append(result)
         else:
             self.reasons[verdict, gist(outcome.detail)] += 1
+        self._add_retries(result)
+        if result.change == "worse":
+            self.worse[verdict] += 1
         if outcome.failed:
             self.failures[result.id] = result
         if outcome.note:
@@ -70,6 +81,13 @@ class Report:
             law.counts[verdict] += 1
             if verdict == "pass":
                 law.witnesses[tuple("+".join(w.ops) or "none" for w in outcome.witnesses)] += 1
+
+    def _add_retries(self, result: Result) -> None:
+        retries = {retry for witness in result.outcome.witnesses for retry in witness.retries}
+        self.retries.update({Retry(each.op, gist(each.refusal)) for each in retries})
+        if result.case.mesh.named("explicit"):
+            self.on_explicit_axes += 1
+            self.retried += bool(retries)
 
     def unexplained(self) -> Iterator[Finding]:
         """The failures that no finding covers, because the run was stopped during triage."""
@@ -87,29 +105,13 @@ class Report:
     def suite_of(self, finding: Finding, case_id: str) -> str:
         return self.failures[case_id].suite if case_id in self.failures else finding.case.suite
 
-    def conclusion(self) -> tuple[int, str]:
-        """The exit status, and the reason for it."""
-        findings = self.all_findings()
-        new = sum(finding.is_new for finding in findings)
-        if new:
-            return 1, f"{plural(new, 'new finding')}"
-        if findings and self.summary.strict:
-            return 1, f"{plural(len(findings), 'known or waived finding')}, and --strict"
-        if self.harness_failures:
-            return 3, f"the harness failed on {plural(len(self.harness_failures), 'case')}"
-        if self.summary.environment.devices == 1:
-            return 3, "nothing proved: on one device, no communication was tested"
-        if not self.sharded_verdicts and not (
-            self.summary.command == "hunt" and self.summary.screened
-        ):
-            return 3, "nothing proved: no sharded case got a verdict"
-        return 0, "nothing new failed" + (
-            f"; {plural(len(findings), 'known or waived finding')}" if findings else ""
-        )
-
     @property
     def status(self) -> int:
-        return self.conclusion()[0]
+        return self.conclusion.status
+
+
+def judged(counts: Counts) -> int:
+    return counts["pass"] + sum(counts[verdict] for verdict in FAILURES)
 
 
 def plural(count: int, noun: str) -> str:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from shardcheck_oracles import coverage
 from shardcheck_oracles.compiling import COLLECTIVE_PASSES
 from shardcheck_oracles.laws import LAWS, ROUTES
-from shardcheck_oracles.outcome import FAILURES, VERDICTS
-from shardcheck_oracles.run import LEVELS, NOT_CLAIMED
+from shardcheck_oracles.outcome import VERDICTS
+from shardcheck_oracles.run import NOT_CLAIMED
 from shardcheck_oracles.tensor import DTYPES
-from shardcheck_reports.report import Counts, LawRecord, Report, plural
+from shardcheck_reports.report import LawRecord, Report, judged, plural
 
 _REASONS_SHOWN = 6
 
@@ -18,10 +18,6 @@ _REASONS_SHOWN = 6
 class Table(NamedTuple):
     headers: list[str]
     rows: list[list[object]]
-
-
-def judged(counts: Counts) -> int:
-    return counts["pass"] + sum(counts[verdict] for verdict in FAILURES)
 
 
 def suites(report: Report) -> Table:
@@ -87,31 +83,28 @@ def reasons(report: Report) -> Table:
     return Table(["not judged", "cases", "reason"], [[v, n, why] for (v, why), n in common])
 
 
-def levels(report: Report) -> Table:
-    """A level is reached when it, and every level below it, has verdicts and no new finding."""
-    rows: list[list[object]] = []
-    findings, climbing = report.all_findings(), True
-    for level, members in LEVELS.items():
-        counts: Counts = sum((report.suites.get(suite, Counter()) for suite in members), Counter())
-        own = [
-            f for f in findings if any(report.suite_of(f, name) in members for name in f.case_ids)
+def refusals(report: Report) -> Table:
+    rows: list[list[object]] = [
+        [
+            each.listed_as or "NOT EXPECTED",
+            each.cases,
+            "ran on automatic axes" if each.retried else "not judged",
+            each.message,
         ]
-        new = sum(finding.is_new or report.summary.strict for finding in own)
-        unclaimed = sum(report.unclaimed[suite] for suite in members)
-        if new:
-            state = "failed"
-        elif not counts["pass"]:
-            state = NOT_CLAIMED if unclaimed else "not tested"
-        elif report.status == 3:
-            state = "unproved"
-        else:
-            state = "reached" if climbing else "passed, but not the levels below"
-        climbing &= state == "reached"
-        excused = [sum(bool(f.known) for f in own), sum(bool(f.waiver) for f in own)]
-        rest = counts.total() - judged(counts) - unclaimed
-        rows.append([level, state, counts["pass"], new, *excused, unclaimed, rest])
+        for each in report.conclusion.refusals
+    ]
+    return Table(["refusal", "cases", "so it", "message"], rows)
+
+
+def levels(report: Report) -> Table:
     headers = ["level", "verdict", "cases passed", "new findings", "known", "waived"]
-    return Table([*headers, NOT_CLAIMED, "not judged"], rows)
+    return Table(
+        [*headers, NOT_CLAIMED, "not judged"], [list(each) for each in report.conclusion.levels]
+    )
+
+
+def fixed(report: Report) -> Table:
+    return Table(["fixed: its reproducer passes here"], [[name] for name in report.summary.fixed])
 
 
 def waivers(report: Report) -> Table:
@@ -124,5 +117,5 @@ def waivers(report: Report) -> Table:
 
 
 def everything(report: Report) -> dict[str, Table]:
-    makers = (levels, waivers, suites, laws, covered, passes, reasons)
+    makers = (levels, waivers, suites, laws, covered, passes, reasons, refusals, fixed)
     return {make.__name__: make(report) for make in makers}

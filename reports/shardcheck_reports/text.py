@@ -6,16 +6,11 @@ from tabulate import tabulate
 
 from shardcheck_reports import tables
 from shardcheck_reports.finding import finding_lines, title
+from shardcheck_reports.markup import printable
 from shardcheck_reports.report import Report, plural
 
 _WIDEST_COLUMN = 72
 _OUTCOMES = {0: "PASS", 1: "FAIL", 3: "UNPROVED"}
-_PRINTABLE = {code: "?" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
-
-
-def printable(text: str) -> str:
-    """Keeps names from users' files from acting on a terminal, or breaking XML."""
-    return text.translate(_PRINTABLE)
 
 
 def table(shown: tables.Table) -> str:
@@ -44,7 +39,8 @@ def findings(report: Report) -> list[str]:
     summary, blocks = report.summary, []
     known = tables.Table(["known fault", "verdict", "cases", "in", "folder"], [])
     for number, finding in enumerate(report.findings, 1):
-        if finding.known and not summary.strict and report.counts.total() > 1:
+        is_shown_whole = number - 1 in report.conclusion.failing or finding.exposure
+        if finding.known and not is_shown_whole and report.counts.total() > 1:
             row = [finding.known, finding.verdict, len(finding.case_ids), title(finding)]
             known.rows.append([*row, f"findings/{number}"])
             continue
@@ -55,7 +51,7 @@ def findings(report: Report) -> list[str]:
 
 
 def verdict(report: Report) -> str:
-    (status, reason), summary = report.conclusion(), report.summary
+    status, reason, summary = report.status, report.conclusion.reason, report.summary
     screened = f" and {summary.screened} screened" if summary.screened else ""
     work = f"{plural(report.counts.total(), 'case')}{screened} in {summary.seconds:.0f} s"
     work += f" ({summary.drifted} failed in simulation alone)" if summary.drifted else ""
@@ -64,17 +60,21 @@ def verdict(report: Report) -> str:
 
 
 def body(report: Report) -> str:
-    shown = [tables.suites(report), tables.laws(report), tables.reasons(report)]
+    shown = [
+        tables.suites(report),
+        tables.laws(report),
+        tables.reasons(report),
+        tables.refusals(report),
+    ]
     if report.summary.command not in ("replay", "check"):
         shown.append(tables.covered(report))
-    shown += [tables.passes(report), tables.waivers(report)]
-    levels = table(tables.levels(report)) if report.summary.command == "qualify" else ""
+    shown += [tables.passes(report), tables.waivers(report), tables.fixed(report)]
     parts = [
         *map(table, shown),
         "\n".join([*report.summary.notes, *report.notes]),
         *findings(report),
         *(f"The harness failed on {failure}" for failure in report.harness_failures[:3]),
-        levels,
+        table(tables.levels(report)),
         f"{verdict(report)} Results are in {report.folder}",
     ]
     return printable("\n" + "\n\n".join(filter(None, parts)))

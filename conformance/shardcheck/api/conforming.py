@@ -19,7 +19,7 @@ from shardcheck.inputs.modules.cases import fitted, widest
 from shardcheck.inputs.modules.module import Module, read_module
 from shardcheck.inputs.workload import DEFAULT_MEMORY, Context
 from shardcheck.platforms.options import DEFAULT_CPU_DEVICES, BackendOptions
-from shardcheck.running.session import Session
+from shardcheck.running.session import Session, new_summary
 from shardcheck.storage import store
 from shardcheck.triage.shrinking.shrink import is_valid
 from shardcheck_generators import basics
@@ -30,7 +30,7 @@ from shardcheck_oracles.compiling import OptionValue
 from shardcheck_oracles.data import Stored
 from shardcheck_oracles.infer import program_types
 from shardcheck_oracles.mesh import Axis, Mesh, Sharding
-from shardcheck_oracles.run import Finding
+from shardcheck_oracles.run import Finding, Plan
 from shardcheck_oracles.tensor import Array, Ints, require
 from shardcheck_reports import text
 from shardcheck_reports.finding import finding_lines
@@ -164,8 +164,10 @@ def assert_conforms(
     require(traces["value"].examples, "the function needs an array among its arguments")
     folder = Path(out or tempfile.mkdtemp(prefix="shardcheck-"))
     with Backend(options) as backend:
-        writer = store.RunWriter(folder, backend.summary("assert_conforms", seed, strict=True))
-        context = Context(backend.first, DEFAULT_MEMORY, writer.report.summary.notes.append)
+        writer = store.RunWriter(
+            folder, new_summary(backend, "assert_conforms", Plan(), seed, strict=True)
+        )
+        context = Context(backend.first, DEFAULT_MEMORY, writer.add_note, writer.add_gap)
 
         def jobs() -> Iterator[Case]:
             for kind, traced in traces.items():
@@ -190,7 +192,7 @@ def assert_conforms(
 
         wanted = itertools.takewhile(lambda _: not writer.report.failures, jobs())
         session.spread(backend.checkers(None, most=4), wanted, check)
-        report = writer.finish(complete=True)
+        report = session.finish(complete=True)
     if report.findings:
         raise AssertionError(_message(report, report.findings[0]))
     if not out:

@@ -17,7 +17,9 @@ from shardcheck.simulation.limits import is_affordable
 from shardcheck_generators import tunings
 from shardcheck_generators.target import Target
 from shardcheck_oracles.case import Case
-from shardcheck_oracles.run import Environment, Summary
+from shardcheck_oracles.run import Environment
+
+DEVICES_FOR_REPRODUCERS = 16
 
 
 class Backend:
@@ -94,12 +96,6 @@ class Backend:
         )
         return self.profile.claims.narrowed(target) if self.profile else target
 
-    def summary(self, command: str, seed: int | None, *, strict: bool) -> Summary:
-        waivers = self.profile.waivers if self.profile else ()
-        return Summary(
-            command=command, environment=self.environment, seed=seed, strict=strict, waivers=waivers
-        )
-
     def allows(self, case: Case) -> bool:
         """A target's cases are all simulated, which for some on large meshes takes too long."""
         too_costly = self.environment.target and not is_affordable(case)
@@ -117,23 +113,25 @@ class Backend:
             partitioner=own.partitioner,
             timeout=own.timeout,
             target=target,
+            regression=own.regression,
         )
         worker = self._adopt(Worker(options))
         return self._checker(worker, describe_backend(worker))
 
-    def _shared_stock(self, target: str | None, count: int) -> Checker:
+    def _shared_stock(self, target: str | None) -> Checker:
         with self._stock_guard:
             if target not in self._stock:
+                count = max(self.environment.devices, DEVICES_FOR_REPRODUCERS)
                 self._stock[target] = self._stock_checker(target, count)
             return self._stock[target]
 
     def builtin_cpu(self) -> Checker:
-        return self._shared_stock(None, self.environment.devices)
+        return self._shared_stock(None)
 
-    def nearest_target(self) -> Checker | None:
-        """For real NVIDIA GPUs, their compiler without them."""
-        name = self.environment.nearest_target
-        return self._shared_stock(name, self.environment.devices) if name else None
+    def stock_gpu(self) -> Checker | None:
+        """For a target or real NVIDIA GPUs, XLA's compiler for them, with nothing else."""
+        name = self.environment.target or self.environment.nearest_target
+        return self._shared_stock(name) if name else None
 
     def own_screener(self, checker: Checker) -> Checker | None:
         """CPU's compiler and a target's can be stopped early in the very worker that runs them."""

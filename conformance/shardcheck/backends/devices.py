@@ -2,8 +2,6 @@
 
 import fcntl
 import hashlib
-import importlib.metadata
-import importlib.util
 import os
 import re
 import sys
@@ -11,6 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from shardcheck.platforms.options import BackendOptions
+from shardcheck.platforms.plugins import has_accelerator_plugin
 
 _FOLDER = Path("/tmp")
 """Not the folder that TMPDIR names, since tox and CI runners give each job its own."""
@@ -27,11 +26,7 @@ def may_be_exclusive(options: BackendOptions) -> bool:
     platform = options.platform or os.environ.get("JAX_PLATFORMS")
     if options.plugin or platform:
         return bool(options.plugin) or platform != "cpu"
-    return bool(
-        importlib.metadata.entry_points(group="jax_plugins")
-        or any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
-        or os.environ.get("PJRT_NAMES_AND_LIBRARY_PATHS")
-    )
+    return has_accelerator_plugin()
 
 
 def _picked_devices(options: BackendOptions) -> set[str]:

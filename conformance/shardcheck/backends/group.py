@@ -4,7 +4,7 @@ import socket
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from functools import cached_property
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from msgspec.structs import replace
 
@@ -17,11 +17,12 @@ from shardcheck.backends.worker import (
     Worker,
     WorkerLostError,
 )
-from shardcheck.platforms import kinds
 from shardcheck.platforms.options import BackendOptions, Membership
 from shardcheck.protocol import calls
 from shardcheck.protocol.calls import Answer, Request
-from shardcheck_oracles.outcome import Observation
+
+if TYPE_CHECKING:
+    from shardcheck_oracles.outcome import Observation
 
 
 def _free_address(host: str) -> str:
@@ -39,7 +40,7 @@ def memberships(address: str, processes: int, present: int, wanted: int | None) 
     ]
 
 
-def _merged(seen: Sequence[Observation]) -> Observation:
+def _merged(seen: "Sequence[Observation]") -> "Observation":
     """Every process reports the buffers of its own devices."""
     if failed := [each for each in seen if each.failure]:
         return failed[0]
@@ -88,6 +89,8 @@ class Group:
     @cached_property
     def _devices_to_divide(self) -> int:
         """On a cluster each host has its own, and each CPU process makes its own."""
+        from shardcheck.platforms import kinds
+
         if self.options.coordinator:
             return 0
         name, count = self.members[0].call(calls.local_devices(), STARTUP_SECONDS)
@@ -113,7 +116,7 @@ class Group:
         results: list[Answer] = self._everywhere(lambda rank, member: member.call(request, timeout))
         if request.name != calls.observe.name:
             return results[0]
-        seen = cast(list[Observation], results)
+        seen = cast("list[Observation]", results)
         if len({each.failure for each in seen}) > 1:  # They are out of step.
             self._calls_left = 0
         return cast(Answer, _merged(seen))

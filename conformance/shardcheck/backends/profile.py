@@ -16,15 +16,16 @@ from shardcheck_generators.target import Target
 from shardcheck_oracles import coverage, ops
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.infer import case_types
-from shardcheck_oracles.mesh import MAX_DEVICES
 from shardcheck_oracles.outcome import Outcome
 from shardcheck_oracles.run import LEVELS, NOT_CLAIMED, Finding, Level, Waiver
+from shardcheck_oracles.scope import LONGEST_SECONDS, MAX_DEVICES
 from shardcheck_oracles.tensor import DType
 
 _MAX_BYTES = 1 << 20
 _BACKEND_REFUSAL = re.compile(
     r"UNIMPLEMENTED|RESOURCE_EXHAUSTED|the backend has no|.*not found for platform"
 )
+_REFUSED = "claimed but refused"
 Count = Annotated[int, Meta(ge=1, le=MAX_DEVICES)]
 
 
@@ -33,7 +34,7 @@ class Startup(Struct, frozen=True, forbid_unknown_fields=True):
     plugin: str | None = None
     devices: Count | None = None
     partitioner: Literal["shardy", "gspmd"] | None = None
-    timeout: Annotated[float, Meta(gt=0)] = DEFAULT_TIMEOUT
+    timeout: Annotated[float, Meta(gt=0, le=LONGEST_SECONDS)] = DEFAULT_TIMEOUT
     exclusive: bool | None = None
     reset: tuple[str, ...] = ()
     environment: dict[str, str] = {}
@@ -136,8 +137,12 @@ def is_backends_refusal(outcome: Outcome) -> bool:
 def refusals_fail(outcome: Outcome) -> Outcome:
     """Under a profile only claimed cases are run. What JAX itself refuses is still unsupported."""
     if is_backends_refusal(outcome):
-        return replace(outcome, verdict="error", detail=f"claimed but refused: {outcome.detail}")
+        return replace(outcome, verdict="error", detail=f"{_REFUSED}: {outcome.detail}")
     return outcome
+
+
+def was_refused(outcome: Outcome) -> bool:
+    return outcome.verdict == "unsupported" or outcome.detail.startswith(_REFUSED)
 
 
 def _check_names(profile: Profile) -> None:

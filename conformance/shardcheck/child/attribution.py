@@ -11,11 +11,10 @@ from shardcheck.child.compilers import (
     Settings,
     TargetCompiler,
     screening,
-    without_passes,
 )
 from shardcheck.child.imitation import Imitation
 from shardcheck_oracles.case import Case
-from shardcheck_oracles.compiling import PARTITIONER
+from shardcheck_oracles.compiling import PARTITIONER, without_passes
 from shardcheck_oracles.judge import judge
 from shardcheck_oracles.outcome import Verdict
 from shardcheck_oracles.run import Environment

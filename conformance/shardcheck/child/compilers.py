@@ -10,14 +10,13 @@ import jax
 from shardcheck.child import absent, compat
 from shardcheck.child.dumps import Dump, Stage
 from shardcheck.platforms import gpus
-from shardcheck_oracles.compiling import OptionValue
+from shardcheck_oracles.compiling import OptionValue, without_passes
 from shardcheck_oracles.run import Environment
 
 Settings = Mapping[str, OptionValue]
 Compile = Callable[[Settings], Any]
 """Compiles one lowered program with these options."""
 
-_DISABLED = "xla_disable_hlo_passes"
 # These prepare a module for CPU's code generator, which a screen never reaches.
 _SKIPPED_ON_CPU = (
     "select_and_scatter_expander", "scatter_expander", "embedded_scatter_expansion",
@@ -49,11 +48,6 @@ class Compiler(Protocol):
         """One for each of this process's CPU devices, which hold the data."""
 
     def module(self, compile_: Compile, options: Settings) -> Module: ...
-
-
-def without_passes(options: Settings, names: Sequence[str]) -> dict[str, OptionValue]:
-    listed = [str(options.get(_DISABLED, "")), *names]
-    return {**options, _DISABLED: ",".join(filter(None, listed))}
 
 
 class _PartitionedError(Exception):

@@ -9,8 +9,12 @@ import jax
 import numpy as np
 from jax import lax
 
-from shardcheck.child import compat
-from shardcheck.planting import faults, surgery
+from shardcheck.child import compat, execute
+from shardcheck.planting import faults, regressions, surgery
+from shardcheck.platforms.options import BackendOptions, Regression
+from shardcheck_oracles.case import Case
+from shardcheck_oracles.compiling import Options
+from shardcheck_oracles.infer import Types, case_types
 
 _KEPT = contextlib.ExitStack()
 
@@ -162,7 +166,24 @@ _INSTALLERS: dict[str, Callable[[], None]] = {
 }
 
 
-def plant(request: str) -> None:
+def _plant_regression(regression: Regression) -> None:
+    load = execute.load
+
+    def load_regressed(case: Case, types: Types, given: Options = ()) -> dict[str, Any]:
+        changed = regressions.regressed(case, regression)
+        return load(changed, case_types(changed), given)
+
+    execute.load = load_regressed
+
+
+def plant(options: BackendOptions) -> None:
+    if options.regression:
+        _plant_regression(options.regression)
+    if options.planted:
+        _plant_fault(options.planted)
+
+
+def _plant_fault(request: str) -> None:
     """`NAME@RANK` plants a fault of the runtime in that process alone."""
     name, _, rank = request.partition("@")
     edits = faults.FAULTS | faults.COMPILED_QUIRKS

@@ -2,6 +2,8 @@
 
 import atexit
 import gc
+import io
+import logging
 import os
 import resource
 
@@ -10,6 +12,7 @@ import jax
 from shardcheck.child import compat, probe
 from shardcheck.platforms import kinds
 from shardcheck.platforms.options import BackendOptions, Membership
+from shardcheck.platforms.plugins import has_accelerator_plugin
 
 _GPU_PLATFORMS = ("cuda", "rocm", "oneapi")
 
@@ -39,6 +42,26 @@ def _start_platform() -> None:
         raise RuntimeError(f"there is no {jax.config.jax_platforms} device here") from None
 
 
+def _start_best_platform() -> None:
+    """Where a plugin fails, JAX logs that and goes on with CPU, which nobody asked to test."""
+    logged = io.StringIO()
+    logging.getLogger("jax").addHandler(handler := logging.StreamHandler(logged))
+    jax.devices()
+    logging.getLogger("jax").removeHandler(handler)
+    if kinds.platform_named(probe.platform_name()) is kinds.CPU and has_accelerator_plugin():
+        causes = [*compat.errors_of_platforms().values(), *logged.getvalue().splitlines()]
+        told = [
+            " ".join(line.split())
+            for line in causes
+            if line and not line.startswith((" ", "Traceback"))
+        ]
+        raise RuntimeError(
+            f"an accelerator's plugin is installed, but JAX fell back to CPU "
+            f"({' | '.join(told) or 'it saw no device'}). "
+            "To test without the accelerator, give --platform cpu or --target."
+        )
+
+
 def _start_any_gpu() -> None:
     """For JAX, `gpu` means that every vendor's platform must start."""
     causes = []
@@ -59,12 +82,14 @@ def start(options: BackendOptions, membership: Membership | None) -> bool:
         _join(options, membership)
     if jax.config.jax_platforms == "gpu":
         _start_any_gpu()
-    else:
+    elif jax.config.jax_platforms:
         _start_platform()
-    if options.planted:
+    else:
+        _start_best_platform()
+    if options.planted or options.regression:
         from shardcheck.child import planted
 
-        planted.plant(options.planted)
+        planted.plant(options)
     if options.exclusive is not None:
         return options.exclusive
     return kinds.platform_named(probe.platform_name()).exclusive

@@ -7,7 +7,7 @@ import traceback
 
 import click
 
-from shardcheck.cli import checking, qualifying, reporting, running, selftest
+from shardcheck.cli import checking, faults, qualifying, reporting, running, selftest
 from shardcheck.errors import HarnessError, ResetError, UsageError
 
 
@@ -19,9 +19,9 @@ def shardcheck() -> None:
     \b
     Exit status:
       0  nothing new failed
-      1  a finding that is not known (with --strict, any finding)
+      1  a finding that is not known (with --strict, or in your own program, any finding)
       2  bad usage or input, or the backend did not start
-      3  nothing was proved
+      3  too little was proved
     """
 
 
@@ -36,6 +36,7 @@ for command in (
     reporting.diff,
     reporting.report,
     selftest.selftest,
+    faults.faults,
 ):
     shardcheck.add_command(command)
 

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 import click
 from msgspec.structs import replace
 
-from shardcheck.cli.shared import Settings, with_settings
+from shardcheck.cli.shared import with_settings
 from shardcheck.platforms.options import MAX_RUNNABLE_CPU_DEVICES, MAX_TARGET_DEVICES
+from shardcheck.running.settings import Settings
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -16,11 +17,21 @@ if TYPE_CHECKING:
     from shardcheck.running.session import Session
 
 
+_LEAST_GB, _MOST_GB = 0.25, 1 << 20
+
+
+def _gigabytes(text: str) -> float:
+    if not _LEAST_GB <= float(text) <= _MOST_GB:
+        raise ValueError(f"it must be from {_LEAST_GB} to {_MOST_GB}")
+    return float(text)
+
+
 @click.command()
 @click.argument("path", type=click.Path(exists=True, path_type=Path))
 @click.option(
     "--memory",
-    type=click.FloatRange(min=0.25),
+    type=_gigabytes,
+    metavar="GB",
     default=4,
     show_default=True,
     help="Inputs are scaled to fit this many GB.",
@@ -32,6 +43,7 @@ def check(settings: Settings, path: Path, memory: float) -> int:
     from shardcheck.inputs.recognise import read_input
     from shardcheck.inputs.workload import Context
     from shardcheck.storage import store
+    from shardcheck_oracles.run import Plan
 
     folder = settings.out or store.default_folder()
     checkpoint = path.parent if path.name == "_sharding" else path
@@ -43,12 +55,8 @@ def check(settings: Settings, path: Path, memory: float) -> int:
     workload = read_input(path)
 
     def work(session: "Session", checkers: "Sequence[Checker]") -> None:
-        notes = session.writer.report.summary.notes
-
-        def note(text: str) -> None:
-            notes.extend({text} - set(notes))
-
-        context = Context(checkers[0], int(memory * 2**30), note)
+        writer = session.writer
+        context = Context(checkers[0], int(memory * 2**30), writer.add_note, writer.add_gap)
         session.spread(checkers, workload.cases(context), session.check)
 
     devices = min(
@@ -58,6 +66,10 @@ def check(settings: Settings, path: Path, memory: float) -> int:
     backend = replace(settings.backend, cpu_devices=devices)
     # The budget is for all processes together, and an idle worker takes a part of it.
     workers = max(1, int(memory // 2))
-    return frame.conduct(
-        settings._replace(backend=backend, out=folder), "check", work, most_workers=workers
+    return frame.execute(
+        settings._replace(backend=backend, out=folder),
+        "check",
+        lambda _: Plan(),
+        work,
+        most_workers=workers,
     )

@@ -13,9 +13,11 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from shardcheck.backends.backend import Backend
 from shardcheck.backends.checker import Checker
 from shardcheck.backends.worker import Channel
-from shardcheck.cli.shared import Settings
-from shardcheck.running.session import Session
+from shardcheck.running.baseline import Baseline
+from shardcheck.running.session import Session, new_summary
+from shardcheck.running.settings import Settings
 from shardcheck.storage import store
+from shardcheck_oracles.run import Plan
 from shardcheck_reports import text
 from shardcheck_reports.report import Report
 
@@ -33,13 +35,15 @@ def until(seconds: float | None, jobs: Iterable[Job]) -> Iterator[Job]:
 
 
 @contextlib.contextmanager
-def _progress(report: Report, cases: int | None, seconds: float | None) -> Iterator[None]:
+def _progress(report: Report, seconds: float | None) -> Iterator[None]:
+    plan = report.summary.plan or Plan()
+    cases = 0 if seconds and not plan.whole else sum(plan.cases.values())
     console, started, done = Console(stderr=True), time.monotonic(), threading.Event()
     columns = (BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}"))
     bar = Progress(*columns, console=console, transient=True, auto_refresh=False)
     task = bar.add_task("", total=1)
 
-    def show() -> None:
+    def update() -> None:
         # A CI log gets a line now and then, in place of a bar.
         while not done.wait(0.25 if console.is_terminal else 30):
             by_time = (time.monotonic() - started) / seconds if seconds else 0
@@ -49,7 +53,7 @@ def _progress(report: Report, cases: int | None, seconds: float | None) -> Itera
                 click.echo(text.progress(report), err=True)
 
     with bar if console.is_terminal else contextlib.nullcontext():
-        thread = threading.Thread(target=show, daemon=True)
+        thread = threading.Thread(target=update, daemon=True)
         thread.start()
         try:
             yield
@@ -58,45 +62,41 @@ def _progress(report: Report, cases: int | None, seconds: float | None) -> Itera
             thread.join()
 
 
-def conduct(
+def execute(
     settings: Settings,
     command: str,
+    plan: Callable[[Backend], Plan],
     work: Work,
     *,
     first: Channel | None = None,
     seed: int | None = None,
-    cases: int | None = None,
     seconds: float | None = None,
     most_workers: int | None = None,
 ) -> int:
-    """Gives the exit status. `cases` and `seconds` only size the progress bar."""
+    """Gives the exit status. `seconds` only sizes the progress bar."""
     folder = settings.out or store.default_folder()
     store.require_unused(folder)
+    baseline = Baseline(settings.baseline) if settings.baseline else None
     with Backend(settings.backend, first, settings.profile) as backend:
         checkers = backend.checkers(settings.workers, most_workers)
-        writer = store.RunWriter(folder, backend.summary(command, seed, strict=settings.strict))
-        return attend(Session(backend, writer), checkers, work, cases, seconds)
+        summary = new_summary(backend, command, plan(backend), seed, strict=settings.strict)
+        session = Session(backend, store.RunWriter(folder, summary), baseline)
+        return show(session, checkers, work, seconds)
 
 
-def attend(
-    session: Session,
-    checkers: Sequence[Checker],
-    work: Work,
-    cases: int | None,
-    seconds: float | None,
-) -> int:
+def show(session: Session, checkers: Sequence[Checker], work: Work, seconds: float | None) -> int:
     writer = session.writer
     click.echo(text.header(writer.report))
     try:
-        with _progress(writer.report, cases, seconds):
+        with _progress(writer.report, seconds):
             work(session, checkers)
     except KeyboardInterrupt:
-        click.echo(text.body(writer.finish(complete=False)))
+        click.echo(text.body(session.finish(complete=False)))
         return INTERRUPTED
     except BaseException:
         with contextlib.suppress(OSError):
-            writer.finish(complete=False)
+            session.finish(complete=False)
         raise
-    report = writer.finish(complete=True)
+    report = session.finish(complete=True)
     click.echo(text.body(report))
     return report.status

@@ -19,13 +19,14 @@ from shardcheck.cli.shared import FOLDER
 @click.option("--out", type=click.Path(path_type=Path), help="Merge the runs into this folder.")
 def report(runs: tuple[Path, ...], kind: str, out: Path | None) -> int:
     """Prints the report of a run, or of the parts of one. Exits with the run's status."""
+    from shardcheck.running import merging, verdict
     from shardcheck.storage import store
     from shardcheck_reports import documents
 
     if len(runs) > 1 or out:
-        found = store.merge(runs, out or store.default_folder())
+        found = merging.merge_jobs(runs, out or store.default_folder())
     else:
-        found = store.read_run(runs[0])
+        found = verdict.read_run(runs[0])
     click.echo(documents.FORMATS[kind].render(found).encode())
     return found.status
 
@@ -34,15 +35,17 @@ def report(runs: tuple[Path, ...], kind: str, out: Path | None) -> int:
 @click.argument("before", metavar="RUN_A", type=FOLDER)
 @click.argument("after", metavar="RUN_B", type=FOLDER)
 def diff(before: Path, after: Path) -> int:
-    """Compares two runs of the same cases. Exits with 1 if any broke."""
+    """Compares two runs of the same cases. Exits with 1 if any got worse."""
     from shardcheck.errors import UsageError
+    from shardcheck.running import verdict
     from shardcheck.storage import store
     from shardcheck_reports.diff import Diff
 
     comparison = Diff(*(store.read_run_lazily(folder) for folder in (before, after)))
-    if not comparison.shared:
+    if not comparison.shared and comparison.is_finished:
         raise UsageError(
             f"the runs share no case; make the second with: shardcheck replay {before}"
         )
-    click.echo(comparison.text())
-    return 1 if comparison.regressed else 0
+    conclusion = verdict.of_diff(comparison)
+    click.echo(comparison.text(conclusion))
+    return conclusion.status

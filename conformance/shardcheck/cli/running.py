@@ -1,6 +1,8 @@
 """`run` and `replay`."""
 
 import random
+from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,14 +12,14 @@ from msgspec.structs import replace
 from shardcheck.backends.group import new_worker
 from shardcheck.cli.shared import (
     SECONDS,
-    SUITES,
-    Settings,
     shard_option,
     suite_option,
     with_settings,
 )
 from shardcheck.platforms.options import MAX_RUNNABLE_CPU_DEVICES
+from shardcheck.running.settings import Settings
 from shardcheck_oracles.compiling import is_storable
+from shardcheck_oracles.scope import SUITES
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -25,9 +27,7 @@ if TYPE_CHECKING:
     from shardcheck.backends.checker import Checker
     from shardcheck.running.session import Session
 
-DEFAULT_CASES, DEFAULT_SECONDS = 1000, 75
-TARGET_SECONDS = 240
-"""The GPU compiler takes longer over a case."""
+DEFAULT_CASES = 1000
 HUNT_SECONDS = 600
 
 
@@ -36,10 +36,9 @@ HUNT_SECONDS = 600
 @click.option(
     "--cases",
     type=click.IntRange(1),
-    help=f"Run this many. [default: {DEFAULT_CASES}, or what fits in {DEFAULT_SECONDS} s "
-    f"({TARGET_SECONDS} s on a target)]",
+    help=f"Run this many. [default: {DEFAULT_CASES}]",
 )
-@click.option("--seconds", type=SECONDS, help="Run for this long.")
+@click.option("--seconds", type=SECONDS, metavar="T", help="Run for this long.")
 @click.option("--seed", type=int, default=0, show_default=True, help="Another gives other cases.")
 @shard_option
 @with_settings
@@ -54,28 +53,25 @@ def run(
     """Runs generated cases on the real backend."""
     first = new_worker(settings.backend)  # It imports JAX while this process imports the rest.
     from shardcheck.cli import frame
+    from shardcheck.running import plans
     from shardcheck_generators import stream, topics
 
-    if not (cases or seconds):
-        cases, seconds = (
-            DEFAULT_CASES,
-            TARGET_SECONDS if settings.backend.target else DEFAULT_SECONDS,
-        )
-    index, count = shard
+    is_default = not (cases or seconds or suites) and shard == (1, 1)
+    wanted, chosen = cases or (None if seconds else DEFAULT_CASES), suites or SUITES
 
     def work(session: "Session", checkers: "Sequence[Checker]") -> None:
-        chosen, part = topics.in_suites(suites or SUITES), slice(index, cases, count)
-        jobs = stream.cases(chosen, session.backend.target, seed, part, session.backend.allows)
+        backend, part = session.backend, slice(shard[0] - 1, wanted, shard[1])
+        jobs = stream.cases(topics.in_suites(chosen), backend.target, seed, part, backend.allows)
         session.spread(checkers, frame.until(seconds, jobs), session.check)
+        if is_default:
+            session.look_for_fixes(checkers)
 
-    share = cases and len(range(index, cases, count))
-    return frame.conduct(
-        settings, "run", work, first=first, seed=seed, cases=share, seconds=seconds
-    )
+    plan = partial(plans.generated, suites=chosen, cases=wanted, part=shard)
+    return frame.execute(settings, "run", plan, work, first=first, seed=seed, seconds=seconds)
 
 
 @click.command()
-@click.option("--seconds", type=SECONDS, default=HUNT_SECONDS, show_default=True)
+@click.option("--seconds", type=SECONDS, metavar="T", default=HUNT_SECONDS, show_default=True)
 @click.option("--seed", type=int, help="[default: a new one]")
 @click.option(
     "--corpus",
@@ -92,6 +88,7 @@ def hunt(settings: Settings, seconds: float, seed: int | None, corpus: Path | No
     first = new_worker(backend)
     from shardcheck.cli import frame
     from shardcheck.hunt import hunting
+    from shardcheck.running import plans
 
     chosen_seed = random.randrange(1 << 31) if seed is None else seed
 
@@ -104,7 +101,10 @@ def hunt(settings: Settings, seconds: float, seed: int | None, corpus: Path | No
         search.run(checkers, settings.workers, lambda jobs: frame.until(seconds, jobs))
 
     settings = settings._replace(backend=backend)
-    return frame.conduct(settings, "hunt", work, first=first, seed=chosen_seed, seconds=seconds)
+    plan = partial(plans.generated, suites=(), cases=None, part=(1, 1))
+    return frame.execute(
+        settings, "hunt", plan, work, first=first, seed=chosen_seed, seconds=seconds
+    )
 
 
 @click.command()
@@ -114,6 +114,7 @@ def replay(settings: Settings, path: Path) -> int:
     """Runs a stored case, or every case of a stored run."""
     from shardcheck.cli import frame
     from shardcheck.storage import formats, store
+    from shardcheck_oracles.run import Plan
 
     if (path / "case.json").is_file():
         path /= "case.json"
@@ -121,21 +122,21 @@ def replay(settings: Settings, path: Path) -> int:
     if path.is_dir():
         earlier = store.read_summary(path).environment.compiler_options
         options = {name: value for name, value in earlier if is_storable(name, value)} | options
-        sizes = [result.case.devices_needed for result in store.read_results(path)]
+        listed = [(r.suite, r.case.devices_needed) for r in store.read_results(path)]
         stored = (
             formats.validated(r.case, f"case {r.id} of {path}") for r in store.read_results(path)
         )
     else:
         case = formats.parse_case(formats.read_text(path), path)
-        sizes, stored = [case.devices_needed], (each for each in [case])
-    devices = max([*sizes, settings.backend.cpu_devices])
+        listed, stored = [(case.suite, case.devices_needed)], (each for each in [case])
+    devices = max([*(needed for _, needed in listed), settings.backend.cpu_devices])
     backend = replace(
         settings.backend, cpu_devices=devices, compiler_options=tuple(options.items())
     )
-    return frame.conduct(
+    return frame.execute(
         settings._replace(backend=backend),
         "replay",
+        lambda _: Plan(dict(Counter(suite for suite, _ in listed))),
         lambda session, checkers: session.spread(checkers, stored, session.check),
-        cases=len(sizes),
-        most_workers=len(sizes),
+        most_workers=len(listed),
     )

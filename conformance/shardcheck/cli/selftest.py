@@ -1,14 +1,20 @@
 """`selftest`."""
 
+from fnmatch import fnmatch
+
 import click
 
 from shardcheck.cli.running import DEFAULT_CASES
-from shardcheck.cli.shared import SUITES, Settings, suite_option, with_settings
+from shardcheck.cli.shared import suite_option, with_settings
 from shardcheck.errors import UsageError
+from shardcheck.running.settings import Settings
+from shardcheck_oracles.scope import SUITES
 
 
 @click.command()
-@click.option("--fault", "names", multiple=True, help="Plant only this one. May be repeated.")
+@click.option(
+    "--fault", "names", multiple=True, help="Plant only these; * matches any text. May be repeated."
+)
 @click.option(
     "--against",
     type=click.Choice(["run", "qualify"]),
@@ -37,18 +43,21 @@ def selftest(
     from shardcheck.planting import faults
     from shardcheck.platforms.options import available_cores
     from shardcheck.qualification import mustpass
-    from shardcheck.selftest import trial
+    from shardcheck.selftest import regressions, trial
     from shardcheck.storage import formats
     from shardcheck_generators import stream, topics
     from shardcheck_reports import tables, text
 
-    everything = (*faults.FAULTS, *faults.RUNTIME_FAULTS)
-    if unknown := set(names) - set(everything):
-        raise UsageError(f"there is no fault {min(unknown)!r}; there are: {', '.join(everything)}")
-    names, suites = names or everything, suites or SUITES
+    suites = suites or SUITES
     with Backend(settings.backend) as stock:
-        if stock.exclusive or stock.environment.target:
+        if stock.exclusive:
             raise UsageError("selftest runs two backends side by side, so it needs --platform cpu")
+        planted = () if stock.environment.target else (*faults.FAULTS, *faults.RUNTIME_FAULTS)
+        everything = (*planted, *regressions.names(stock.environment))
+        chosen = [name for name in everything if any(fnmatch(name, each) for each in names or "*")]
+        for name in names:
+            if not any(fnmatch(each, name) for each in everything):
+                raise UsageError(f"there is no fault {name!r}; there are: {', '.join(everything)}")
         if against == "run":
             part = slice(0, cases or DEFAULT_CASES, 1)
             listed = list(stream.cases(topics.in_suites(suites), stock.target, seed, part))
@@ -59,14 +68,18 @@ def selftest(
             listed = [case for case in mixed if case.suite in suites][:cases]
         click.echo(f"shardcheck selftest: {stock.environment}, {len(listed)} cases of {against}")
         pool, rows = ThreadPoolExecutor(settings.workers or available_cores()), []
+
+        def first_catch(name: str) -> trial.Catch | None:
+            if name in planted:
+                return trial.first_catch(settings.backend, name, listed, stock)
+            planting = regressions.planting(name, list(listed))
+            return planting and regressions.first_catch(planting, stock)
+
         try:
-            catches = pool.map(
-                lambda name: trial.first_catch(settings.backend, name, listed, stock), names
-            )
-            for name, catch in zip(names, catches, strict=True):
+            for name, catch in zip(chosen, pool.map(first_catch, chosen), strict=True):
                 row: list[object] = [name, *(catch or ("", "ESCAPED", "", ""))]
                 rows.append(row)
-                click.echo(f"{len(rows)}/{len(names)} {name}: {row[2]} {row[1]}", err=True)
+                click.echo(f"{len(rows)}/{len(chosen)} {name}: {row[2]} {row[1]}", err=True)
         finally:
             listed.clear()  # This ends the trials that are under way.
             pool.shutdown(cancel_futures=True)

@@ -1,136 +1,45 @@
-"""The options and the frame that all commands that run cases share."""
+"""The options that several commands share."""
 
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import click
-from msgspec.structs import replace
 
-from shardcheck.platforms import gpus
-from shardcheck.platforms.options import (
-    DEFAULT_CPU_DEVICES,
-    DEFAULT_TIMEOUT,
-    BackendOptions,
-    compiler_option,
-)
+from shardcheck.backends import cluster
+from shardcheck.running import flags, settings
+from shardcheck.running.flags import FLAGS, Flag
+from shardcheck_oracles.scope import SUITES
 
-if TYPE_CHECKING:
-    from shardcheck.backends.profile import Profile
-
-_BACKEND_FLAGS = (
-    "platform", "plugin", "devices", "partitioner", "timeout",
-    "processes", "coordinator", "planted", "target", "compiler_options",
-)  # fmt: skip
-MAX_DEVICES = 4096
-SUITES = (
-    "placement",
-    "identities",
-    "collectives",
-    "programs",
-    "transforms",
-    "propagation",
-    "training",
-)
-
-FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
-SECONDS = click.FloatRange(min=0, min_open=True)
+SECONDS = flags.seconds
 
 
-class Settings(NamedTuple):
-    backend: BackendOptions
-    profile: "Profile | None"
-    workers: int | None
-    strict: bool
-    out: Path | None
-
-
-_OPTIONS = (
-    click.option("--platform", help="cpu, cuda, tpu and so on. [default: the accelerator, if any]"),
-    click.option("--plugin", type=FILE, help="A PJRT library, or JAX's JSON file for one."),
-    click.option(
-        "--target",
-        type=click.Choice(list(gpus.TARGETS), case_sensitive=False),
-        help="Compile for GPUs that are not there, and simulate the result.",
-    ),
-    click.option(
-        "--compiler-option",
-        "compiler_options",
-        metavar="KEY=VALUE",
-        multiple=True,
-        callback=lambda context, parameter, texts: tuple(dict(map(compiler_option, texts)).items()),
-        help="Give XLA this option in every compilation. May be repeated.",
-    ),
-    click.option(
-        "--devices",
-        type=click.IntRange(1, MAX_DEVICES),
-        help=f"Use this many devices. [default: all, or {DEFAULT_CPU_DEVICES} on CPU]",
-    ),
-    click.option(
-        "--partitioner",
-        type=click.Choice(["shardy", "gspmd"], case_sensitive=False),
-        help="Use only this one. [default: JAX's, and now and then the other]",
-    ),
-    click.option(
-        "--workers",
-        type=click.IntRange(1),
-        help="Worker processes. [default: one a core on CPU, else one]",
-    ),
-    click.option(
-        "--timeout",
-        type=SECONDS,
-        help=f"Seconds for each case. [default: {DEFAULT_TIMEOUT:g}]",
-    ),
-    click.option("--strict", is_flag=True, help="Fail on known faults too."),
-    click.option(
-        "--out",
-        type=click.Path(path_type=Path),
-        help="A folder that holds no run yet. [default: a new one in shardcheck-runs]",
-    ),
-    click.option(
-        "--profile", type=FILE, help="A backend's profile: how to start it, and its claims."
-    ),
-    click.option(
-        "--processes",
-        type=click.IntRange(1, MAX_DEVICES),
-        help="Share the devices among processes.",
-    ),
-    click.option("--coordinator", metavar="HOST:PORT", help="On a cluster, where rank 0 listens."),
-    click.option(
-        "--rank",
-        type=click.IntRange(0),
-        help="This host's, on a cluster. [default: the launcher's]",
-    ),
-    click.option("--plant", "planted", hidden=True),
-)
+def _option(flag: Flag) -> Callable[[Any], Any]:
+    if flag.metavar is None:
+        return click.option(f"--{flag.name}", is_flag=True, help=flag.help)
+    return click.option(
+        f"--{flag.name}", metavar=flag.metavar, multiple=flag.repeats, help=flag.help
+    )
 
 
 def with_settings(command: Callable[..., int]) -> Callable[..., int]:
-    """Adds the backend's options, and passes them on as one `Settings`."""
+    """Adds the options of whatever runs cases, and passes them on as one `Settings`."""
 
+    @click.option(
+        "--workers",
+        type=click.IntRange(1),
+        help="Worker processes. [default: one a core on CPU, else one]",
+    )
     @functools.wraps(command)
-    def wrapper(**given: Any) -> int:
-        profile, backend = None, BackendOptions()
-        if path := given.pop("profile"):
-            from shardcheck.backends.profile import read_profile
+    def wrapper(workers: int | None, **given: Any) -> int:
+        found = settings.from_flags({f.name: given.pop(f.name.replace("-", "_")) for f in FLAGS})
+        if found.rank:
+            return cluster.follow(found.backend, found.rank)
+        return command(found._replace(workers=workers), **given)
 
-            profile = read_profile(path)
-            backend = profile.backend_options(path.parent)
-        flags = {name: given.pop(name) for name in _BACKEND_FLAGS}
-        backend = replace(backend, **{name: value for name, value in flags.items() if value})
-        if (rank := given.pop("rank")) is not None or backend.coordinator:
-            from shardcheck.backends import cluster
-
-            backend, rank = cluster.placed(backend, rank)
-            if rank:
-                return cluster.follow(backend, rank)
-        backend.validate()
-        workers, strict, out = (given.pop(name) for name in ("workers", "strict", "out"))
-        return command(Settings(backend, profile, workers, strict, out), **given)
-
-    return functools.reduce(lambda inner, option: option(inner), reversed(_OPTIONS), wrapper)
+    return functools.reduce(lambda inner, flag: _option(flag)(inner), reversed(FLAGS), wrapper)
 
 
 suite_option = click.option(
@@ -146,7 +55,7 @@ def _parse_shard(context: click.Context, parameter: click.Parameter, text: str) 
     index, _, count = text.partition("/")
     if not (index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count)):
         raise click.BadParameter(f"{text!r} is not I/N with I from 1 to N")
-    return int(index) - 1, int(count)
+    return int(index), int(count)
 
 
 shard_option = click.option(

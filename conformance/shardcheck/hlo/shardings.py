@@ -5,7 +5,8 @@ import re
 from functools import lru_cache
 
 from shardcheck.hlo.text import device_iota, integers
-from shardcheck_oracles.mesh import MAX_DEVICES, Axes, Axis, Mesh, Sharding, SubAxis
+from shardcheck_oracles.mesh import Axes, Axis, Mesh, Sharding, SubAxis
+from shardcheck_oracles.scope import MAX_DEVICES
 from shardcheck_oracles.tensor import InvalidCaseError, require
 
 MANUAL = "manual"

@@ -1,30 +1,29 @@
 """Sorts a hunt's cases into packs, by what it has learnt of the cases that spoil one."""
 
-import math
 import random
 from collections import Counter
 from collections.abc import Sequence
 
-from shardcheck.triage.fault import KnownFault
-from shardcheck.triage.investigation import remains
-from shardcheck.triage.known_faults import KNOWN_FAULTS
-from shardcheck.triage.sites import Site, sites
+from shardcheck.triage.catalogue import matching
+from shardcheck.triage.catalogue.entries import ENTRIES, Entry
 from shardcheck_generators.steering import Candidate
 from shardcheck_oracles.case import Case
-from shardcheck_oracles.run import Finding
+from shardcheck_oracles.run import Environment, Finding
 
-_BY_ID = {fault.id: fault for fault in KNOWN_FAULTS}
-_ENOUGH = 6
-"""Cases of a known fault, after which a hunt spends less on it."""
-_REPEAT_RATE = 0.015
-"""The cases near a known fault are thinned until those drawn repeat it this often."""
-_COSTLY_WEIGHT = 2
-"""An error is soon told from a new one. A wrong value or an abort takes more runs."""
-_TOLERATED_RISK = 4
+_FREE_COST = 6
+"""What a hunt spends on a known fault before it tries fewer of the cases near it."""
+_COST_FOR_EACH_DRAWN = 0.015
+"""What it goes on spending. An error costs about 10 screens, so this is a sixth of the time."""
+_ERROR_COST, _ABORT_COST, _SHRINKING_COST = 1, 2, 10
+"""In errors that a message explains. An abort loses its worker; shrinking takes 100 screens."""
+_FIXED_COST = 4
+"""Of a compilation, in cases. n cases of risk r lose about n * n * r of them to bisection."""
+_ABORT_RISK = 3
+"""An abort names no case, and each step of the search for it costs a new worker."""
+_PRIOR_SPOILS, _PRIOR_CASES = 0.1, 50
+"""Until a trait has a record, one case in 500 is taken to spoil a pack, as on stock JAX."""
 _MOST_LANES = 1024
 """Cases times devices. The simulator holds every value of a pack, for each device."""
-_ABORT_WEIGHT = 3
-"""An abort names no case, and each step of the search for it costs a new worker."""
 
 
 def _traits(case: Case) -> set[object]:
@@ -32,52 +31,56 @@ def _traits(case: Case) -> set[object]:
     return {sizes, *(step.op.name for step in case.program.walk())}
 
 
-def _known(findings: Sequence[Finding]) -> list[KnownFault]:
-    return [_BY_ID[finding.known] for finding in findings if finding.known]
+def _known(findings: Sequence[Finding]) -> list[Entry]:
+    return [ENTRIES[finding.known] for finding in findings if finding.known]
 
 
-def _hazards(case: Case, faults: Sequence[KnownFault]) -> list[object]:
+def _hazards(case: Case, faults: Sequence[Entry]) -> list[object]:
     """The partitioner treats a dimension with several axes apart, so the odds differ there."""
     compound = any(len(axes) > 1 for sharding in case.shardings() for axes in sharding.dims)
     return [(fault.id, compound) for fault in faults]
 
 
-def _defused(case: Case, certain: Sequence[KnownFault]) -> tuple[Case, list[Site]] | None:
-    """Takes out the steps that are sure to set off one of these faults."""
-    places = sites(case)
-    for fault in certain:
-        if culprits := {v for site in places if fault.site(site) for v in site.step.results}:
-            rest = remains(case, fault, culprits)
-            return _defused(rest, certain) if rest else None
-    return case, places
+def _cost(entry: Entry, finding: Finding) -> int:
+    if not entry.distinctive:
+        return _SHRINKING_COST
+    return _ERROR_COST if finding.verdict == "error" else _ABORT_COST
 
 
 class Packer:
     """A pack shares the fixed cost of a compilation, but one bad case spoils all of it."""
 
-    def __init__(self, seed: int) -> None:
-        self._random = random.Random(seed)
-        self._faults: dict[KnownFault, None] = {}
+    def __init__(self, seed: int, environment: Environment) -> None:
+        self._random, self._environment = random.Random(seed), environment
+        self._repeats: Counter[Entry] = Counter()
         self._drawn: Counter[object] = Counter()
-        self._met: Counter[object] = Counter()
+        self._spent: Counter[object] = Counter()
         self._spoiled: Counter[object] = Counter()
         """By the hazard of the known fault that was the cause, or else by the case's traits."""
 
     def met(self, case: Case, findings: Sequence[Finding]) -> None:
-        self._faults |= dict.fromkeys(_known(findings))
         for finding in findings:
-            for hazard in _hazards(case, _known([finding])):
-                self._met[hazard] += 1 if finding.verdict == "error" else _COSTLY_WEIGHT
+            for entry in _known([finding]):
+                self._repeats[entry] += 1
+                self._spent[_hazards(case, [entry])[0]] += _cost(entry, finding)
 
     def spoiled(self, case: Case, verdict: str, findings: Sequence[Finding]) -> None:
         for cause in _hazards(case, _known(findings[:1])) or _traits(case):
-            self._spoiled[cause] += _ABORT_WEIGHT if verdict in ("crash", "timeout") else 1
+            self._spoiled[cause] += _ABORT_RISK if verdict in ("crash", "timeout") else 1
+
+    def _defused(self, case: Case) -> Case | None:
+        """Takes out the steps that are sure to set off a fault which has been met enough."""
+        certain = [e for e, count in self._repeats.items() if e.certain and count >= _FREE_COST]
+        for suspicion in matching.suspicions(certain, case, self._environment) if certain else ():
+            rest = matching.remains(case, suspicion)
+            return self._defused(rest) if rest else None
+        return case
 
     def _is_stale(self, hazards: Sequence[object]) -> bool:
         """Thins out the cases near a fault as its repeats mount up, but never all of them."""
         luck = self._random.random()
         return any(
-            luck * self._met[each] > max(_ENOUGH, _REPEAT_RATE * self._drawn[each])
+            luck * self._spent[each] > max(_FREE_COST, _COST_FOR_EACH_DRAWN * self._drawn[each])
             for each in hazards
         )
 
@@ -85,25 +88,24 @@ class Packer:
         """How likely it is to spoil a pack."""
         traits = _traits(case)
         self._drawn.update([*traits, *hazards])
-        known = sum(self._spoiled[each] / (self._drawn[each] + 20) for each in hazards)
-        return known + max((self._spoiled[t] + 0.1) / (self._drawn[t] + 50) for t in traits)
 
-    def packs(
-        self, batch: Sequence[Candidate], findings: Sequence[Finding]
-    ) -> list[list[Candidate]]:
-        confirmed = _known([each for each in findings if len(each.case_ids) >= _ENOUGH])
-        certain = [fault for fault in confirmed if fault.certain]
+        def rate(cause: object) -> float:
+            return (self._spoiled[cause] + _PRIOR_SPOILS) / (self._drawn[cause] + _PRIOR_CASES)
+
+        return sum(rate(each) for each in hazards if self._spoiled[each]) + max(map(rate, traits))
+
+    def packs(self, batch: Sequence[Candidate]) -> list[list[Candidate]]:
         rated = []
         for candidate in {each.case: each for each in batch}.values():
-            if defused := _defused(candidate.case, certain):
-                case, places = defused
-                hazards = _hazards(case, [f for f in self._faults if any(map(f.site, places))])
+            if case := self._defused(candidate.case):
+                near = matching.suspicions(self._repeats, case, self._environment)
+                hazards = _hazards(case, [suspicion.entry for suspicion in near])
                 if not self._is_stale(hazards):
                     rated.append((self._risk(case, hazards), candidate._replace(case=case)))
-        packs: list[list[Candidate]] = []
+        packs: list[list[Candidate]] = [[]]
         for risk, candidate in sorted(rated, key=lambda pair: pair[0]):
-            size = len(packs[-1]) + 1 if packs else math.inf
-            if size**2 * risk > _TOLERATED_RISK or size * candidate.case.mesh.size > _MOST_LANES:
+            size = len(packs[-1]) + 1
+            if size**2 * risk > _FIXED_COST or size * candidate.case.mesh.size > _MOST_LANES:
                 packs.append([])
             packs[-1].append(candidate)
-        return packs
+        return [pack for pack in packs if pack]

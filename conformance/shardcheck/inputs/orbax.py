@@ -21,10 +21,11 @@ from shardcheck_generators import basics
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case, Input
 from shardcheck_oracles.laws import LAWS, Setting
-from shardcheck_oracles.mesh import MAX_DEVICES, Axis, Mesh, Sharding
+from shardcheck_oracles.mesh import Axis, Mesh, Sharding
 from shardcheck_oracles.ops.shape import Via
 from shardcheck_oracles.program import Program, Step
 from shardcheck_oracles.routes import law_case
+from shardcheck_oracles.scope import MAX_DEVICES
 from shardcheck_oracles.tensor import NAMES, DType, InvalidCaseError, TensorType
 
 _LAWS = ("gather_is_reduce_of_unreduced", "slice_undoes_gather", "all_to_all_is_slice_of_gather")

@@ -18,14 +18,24 @@ _MLIR_BYTECODE = b"ML\xefR"
 def _read_folder(folder: Path) -> Workload:
     if sharding := orbax.find_sharding_file(folder):
         return orbax.workload(formats.read_text(sharding), sharding)
-    files = sorted(p for p in folder.iterdir() if p.is_file() and not p.name.startswith("."))
+    listed = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    files = [path for path in listed if path.is_file()]
     if sum(path.stat().st_size for path in files) > MAX_FILE_BYTES:
         raise UsageError(f"{folder} is over the limit of {MAX_FILE_BYTES >> 20} MB")
     texts = {path: formats.read_text(path, MAX_FILE_BYTES) for path in files}
     traces = {path: text for path, text in texts.items() if trace.looks_like_trace(text)}
     if not traces:
         raise UsageError(f"{folder} holds neither an Orbax _sharding file nor MPI traces")
-    return replay.workload(trace.read(traces))
+    others = [path for path in listed if path not in traces]
+    patterns = {re.sub(r"\d+", "0", path.name) for path in traces}
+    for path in others:
+        if re.sub(r"\d+", "0", path.name) in patterns:
+            raise UsageError(f"{path} is named like a rank's file, but holds no MPI trace")
+    read = trace.read(traces)
+    if others and len(traces) > 1 and len(read.calls) < read.ranks:
+        rank = min(set(range(read.ranks)) - set(read.calls))
+        raise UsageError(f"{folder} has no trace of rank {rank}, and {others[0].name} holds none")
+    return replay.workload(read)
 
 
 def read_input(path: Path) -> Workload:

@@ -15,6 +15,8 @@ class Context(NamedTuple):
     memory: int
     note: Callable[[str], None]
     """Tells the user what was scaled, emulated, inferred or left out."""
+    gap: Callable[[str], None]
+    """Records a part of the input that gets no case, and so leaves the run unproved."""
 
     @property
     def devices(self) -> int:

@@ -1,6 +1,7 @@
 """A whole case as a Python module, whose `run(inputs, log)` gives each output's buffers."""
 
 import itertools
+from collections.abc import Sequence
 from typing import assert_never
 
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from shardcheck.lowering.functions import Writer
 from shardcheck.lowering.literals import mesh_source, sharding_source
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.infer import Types
-from shardcheck_oracles.mesh import Axes, Axis, AxisRef, Mesh
+from shardcheck_oracles.mesh import Axes, Axis, AxisRef, Mesh, Sharding
 from shardcheck_oracles.tensor import WIDE_DTYPES
 
 
@@ -20,13 +21,13 @@ def needs_x64(types: Types) -> bool:
     return any(type_.dtype in WIDE_DTYPES for type_ in types.values())
 
 
-def _without_sub_axes(case: Case) -> tuple[Mesh, dict[AxisRef, Axes]]:
-    """JAX has no sub-axes, but a mesh with more axes places the inputs in the same way."""
-    used = {a for given in case.inputs for a in given.sharding.splitting + given.sharding.unreduced}
-    spans = {ref: case.mesh.span(ref) for ref in used}
+def without_sub_axes(mesh: Mesh, shardings: Sequence[Sharding]) -> tuple[Mesh, dict[AxisRef, Axes]]:
+    """JAX has no sub-axes, but a mesh with more axes places arrays in the same way."""
+    used = {axis for each in shardings for axis in each.splitting + each.unreduced}
+    spans = {ref: mesh.span(ref) for ref in used}
     axes: list[Axis] = []
     mapping: dict[AxisRef, Axes] = dict.fromkeys(used, ())
-    for axis in case.mesh.axes:
+    for axis in mesh.axes:
         own = {ref: s for ref, s in spans.items() if s.name == axis.name}
         cuts = sorted(
             {1, axis.size, *(n for s in own.values() for n in (s.pre_size, s.pre_size * s.size))}
@@ -37,7 +38,7 @@ def _without_sub_axes(case: Case) -> tuple[Mesh, dict[AxisRef, Axes]]:
             for ref, span in own.items():
                 if span.pre_size <= start and end <= span.pre_size * span.size:
                     mapping[ref] += (name,)
-    return Mesh(tuple(axes), case.mesh.devices), mapping
+    return Mesh(tuple(axes), mesh.devices), mapping
 
 
 def _text_source(text: str) -> str:
@@ -47,7 +48,7 @@ def _text_source(text: str) -> str:
 def case_source(case: Case, types: Types) -> str:
     mesh, shardings = case.mesh, [given.sharding for given in case.inputs]
     if case.execution.startswith("shardy"):
-        mesh, mapping = _without_sub_axes(case)
+        mesh, mapping = without_sub_axes(mesh, shardings)
         shardings = [replace(each.renamed(mapping), priorities=()) for each in shardings]
     lines = [
         f"mesh = {mesh_source(mesh)}",

@@ -5,14 +5,15 @@ from typing import NamedTuple
 from shardcheck.platforms.options import MAX_RUNNABLE_CPU_DEVICES
 from shardcheck_oracles.accuracy import STANDARD, Accuracy
 from shardcheck_oracles.compiling import Compiler
-from shardcheck_oracles.mesh import MAX_DEVICES
 from shardcheck_oracles.run import Environment
+from shardcheck_oracles.scope import MAX_DEVICES
 from shardcheck_oracles.tensor import WIDE_DTYPES, DType
 
 
 class Platform(NamedTuple):
     """The defaults are those of an accelerator that nothing is known of."""
 
+    name: str = "other"
     compiler: Compiler = "other"
     exclusive: bool = True
     """Whether processes must take turns on the devices, and leave them in good order."""
@@ -32,15 +33,18 @@ class Platform(NamedTuple):
 
 CPU = Platform(
     "cpu",
+    "cpu",
     exclusive=False,
     errors_last=False,
     most_runnable=MAX_RUNNABLE_CPU_DEVICES,
     shrink_seconds=15,
 )
-GPU = Platform("gpu", most_device_lists=96, divisible=True, accuracy=Accuracy(convolution=1024))
+GPU = Platform(
+    "gpu", "gpu", most_device_lists=96, divisible=True, accuracy=Accuracy(convolution=1024)
+)
 # JAX's own tests allow a TPU 198 ulp for a division, and 4,030 for a logarithm.
-TPU = Platform(emulated_dtypes=WIDE_DTYPES, accuracy=Accuracy(division=198, functions=4030))
-TARGET = Platform("gpu", exclusive=False, errors_last=False)
+TPU = Platform("tpu", emulated_dtypes=WIDE_DTYPES, accuracy=Accuracy(division=198, functions=4030))
+TARGET = Platform("target", "gpu", exclusive=False, errors_last=False)
 
 _BY_NAME = {"cpu": CPU, "gpu": GPU, "cuda": GPU, "rocm": GPU, "tpu": TPU}
 

@@ -31,6 +31,14 @@ class Membership(NamedTuple):
     shares_devices: bool = False
 
 
+class Regression(NamedTuple):
+    """Doubles the result of some ops on several devices."""
+
+    ops: tuple[str, ...]
+    dtype: str | None = None
+    rank: int | None = None
+
+
 class BackendOptions(Struct, frozen=True):
     platform: str | None = None
     """None leaves it to JAX, which prefers an accelerator."""
@@ -53,7 +61,9 @@ class BackendOptions(Struct, frozen=True):
     coordinator: str | None = None
     """Where the processes of a cluster meet. Without it, they are all started here."""
     planted: str | None = None
-    """A fault or quirk to put under the harness, by its name in `backend.planted`."""
+    """A fault or quirk to put under the harness, by its name in `planting.faults`."""
+    regression: Regression | None = None
+    """Unlike a planted fault, it is in the stock backends too, as one of a new JAX would be."""
     target: str | None = None
     """A GPU to compile for, in place of a backend to run on."""
     compiler_options: Options = ()

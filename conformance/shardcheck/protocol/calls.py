@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Generic, ParamSpec, TypeVar
 
 from shardcheck.platforms.options import BackendOptions, Membership
-from shardcheck_oracles.case import Case
 from shardcheck_oracles.compiling import Option
-from shardcheck_oracles.outcome import Failure, Observation, Outcome
-from shardcheck_oracles.run import Environment
+
+if TYPE_CHECKING:  # The first worker starts before the parent has imported NumPy.
+    from shardcheck_oracles.case import Case
+    from shardcheck_oracles.outcome import Failure, Observation, Outcome
+    from shardcheck_oracles.run import Environment
 
 Arguments = ParamSpec("Arguments")
 Answer = TypeVar("Answer")
@@ -34,22 +36,22 @@ class Call(Generic[Arguments, Answer]):
         return self.name, function
 
 
-start = Call[[BackendOptions, Membership | None], bool]("start")
-leave = Call[[], None]("leave")
+start: "Call[[BackendOptions, Membership | None], bool]" = Call("start")
+leave: "Call[[], None]" = Call("leave")
 
-describe = Call[[BackendOptions], Environment]("describe")
-local_devices = Call[[], tuple[str, int]]("local_devices")
-refused_options = Call[[Sequence[Option], str | None], dict[Option, str]]("refused_options")
+describe: "Call[[BackendOptions], Environment]" = Call("describe")
+local_devices: "Call[[], tuple[str, int]]" = Call("local_devices")
+refused_options: "Call[[Sequence[Option], str | None], dict[Option, str]]" = Call("refused_options")
 
-observe = Call[[Case, Environment, bool], Observation]("observe")
-observe_on_target = Call[[Case, Environment, bool], Observation]("observe_on_target")
-plan = Call[[Case, Environment], Observation]("plan")
-plan_on_target = Call[[Case, Environment], Observation]("plan_on_target")
-lowered_texts = Call[[Case, Environment], dict[str, str]]("lowered_texts")
-partitioner_inputs = Call[[Case, Environment], list[str]]("partitioner_inputs")
+observe: "Call[[Case, Environment, bool], Observation]" = Call("observe")
+observe_on_target: "Call[[Case, Environment, bool], Observation]" = Call("observe_on_target")
+plan: "Call[[Case, Environment], Observation]" = Call("plan")
+plan_on_target: "Call[[Case, Environment], Observation]" = Call("plan_on_target")
+lowered_texts: "Call[[Case, Environment], dict[str, str]]" = Call("lowered_texts")
+partitioner_inputs: "Call[[Case, Environment], list[str]]" = Call("partitioner_inputs")
 
-screen = Call[[Sequence[Case], Environment], list[Outcome] | Failure]("screen")
-first_wrong_pass = Call[[Case, Environment, str], str | None]("first_wrong_pass")
+screen: "Call[[Sequence[Case], Environment], list[Outcome] | Failure]" = Call("screen")
+first_wrong_pass: "Call[[Case, Environment, str], str | None]" = Call("first_wrong_pass")
 
-normalised = Call[[str, str], tuple[str, str]]("normalised")
-as_stablehlo = Call[[str], str]("as_stablehlo")
+normalised: "Call[[str, str], tuple[str, str]]" = Call("normalised")
+as_stablehlo: "Call[[str], str]" = Call("as_stablehlo")

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -11,10 +11,11 @@ from shardcheck.backends.profile import Claims, covers
 from shardcheck.errors import UsageError
 from shardcheck.qualification import mustpass
 from shardcheck.storage import formats, store
-from shardcheck.triage import catalogue
+from shardcheck.triage.catalogue import matching
+from shardcheck.triage.catalogue.entries import ENTRIES
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.rewrite import on_one_device
-from shardcheck_oracles.run import FORMAT, NOT_CLAIMED, Environment
+from shardcheck_oracles.run import FORMAT, NOT_CLAIMED, Environment, Finding, Plan, Summary
 from shardcheck_reports import documents
 from shardcheck_reports.report import Report
 
@@ -40,6 +41,11 @@ def required_cases(manifest: Manifest, environment: Environment) -> list[Case]:
     if environment.devices == 1:
         cases = [folded for case in cases if (folded := on_one_device(case))]
     return list({case.id: case for case in cases}.values())
+
+
+def plan(manifest: Manifest, required: Sequence[Case]) -> Plan:
+    claims = manifest.claims or Claims()
+    return Plan(dict(Counter(case.suite for case in required)), level=claims.level)
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -105,6 +111,17 @@ def _result_problems(folder: Path, manifest: Manifest, report: Report) -> Iterat
     yield from _some("results that contradict themselves or the claims", odd)
 
 
+def _fits_its_entry(finding: Finding, summary: Summary) -> bool:
+    """What can be told without running anything. A run with no plan had broader entries."""
+    entry = ENTRIES.get(finding.known or "")
+    if entry is None or "wrong" not in (finding.builtin_cpu, finding.stock_gpu):
+        return False
+    if summary.plan is None:
+        return entry.shows_as(finding.outcome)
+    showing = matching.showing_as(finding.outcome, [entry])
+    return any(matching.suspicions(showing, finding.case, summary.environment))
+
+
 def _finding_problems(report: Report) -> Iterator[str]:
     summary = report.summary
     named = {name for finding in report.findings for name in finding.case_ids}
@@ -112,14 +129,9 @@ def _finding_problems(report: Report) -> Iterator[str]:
     yield from _some("findings' cases that did not fail", sorted(named - set(report.failures)))
     for number, finding in enumerate(report.findings, 1):
         waivers = [waiver.id for waiver in summary.waivers if covers(waiver, finding)]
-        known = [
-            f.id
-            for f, _ in catalogue.descriptions(finding.case, finding.outcome, summary.environment)
-        ]
         if finding.waiver and finding.waiver not in waivers:
             yield f"finding {number} is not covered by the waiver that it names"
-        in_stock = "wrong" in (finding.builtin_cpu, finding.stock_gpu)
-        if finding.known and not (finding.known in known and in_stock):
+        if finding.known and not _fits_its_entry(finding, summary):
             yield f"finding {number} is not the known fault that it names"
 
 
@@ -136,7 +148,10 @@ def inconsistencies(folder: Path, manifest: Manifest, report: Report) -> list[st
         "the summary's findings differ from the stored ones": (
             summary.findings == store.finding_entries(report.findings)
         ),
-        "the summary's status does not follow from the results": summary.status == report.status,
+        # A run with no plan was judged by rules that have since become stricter.
+        "the summary's status does not follow from the results": (
+            summary.status == report.status or (summary.plan is None and summary.status == 0)
+        ),
     }
     problems = [problem for problem, fine in checks.items() if not fine]
     return [*_result_problems(folder, manifest, report), *_finding_problems(report), *problems]

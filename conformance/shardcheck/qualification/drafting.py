@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterable, Mapping
 from shardcheck.backends.backend import Backend
 from shardcheck.backends.profile import is_backends_refusal
 from shardcheck.qualification import mustpass
+from shardcheck.running.levels import REQUIRED_OPS
 from shardcheck_oracles import coverage
 from shardcheck_oracles.case import Case
+from shardcheck_oracles.run import Level
 
 _TRIES = 3
 
@@ -58,6 +60,15 @@ def _shape(case: Case) -> list[tuple[int, ...]]:
     return [tuple(size for size in case.mesh.shape if size > 1) or (1,)]
 
 
+def _highest_level(accepted: set[object]) -> Level:
+    highest: Level = "placement"
+    for level, required in REQUIRED_OPS.items():
+        if not accepted.issuperset(required):
+            break
+        highest = level
+    return highest
+
+
 def draft(backend: Backend) -> str:
     found, options = backend.environment, backend.options
     listed = mustpass.load().for_tier(mustpass.tier_for(found.devices))
@@ -73,7 +84,7 @@ def draft(backend: Backend) -> str:
         "devices": found.devices,
     }
     claims = {
-        "level": "transforms",
+        "level": _highest_level(names),
         "meshes": None if accepted == shapes else sorted(shapes & accepted, key=math.prod),
         "dtypes": found.dtypes,
         "collectives": [name for name in coverage.COLLECTIVES if name in names],

@@ -17,13 +17,13 @@ from shardcheck.backends.backend import Backend
 from shardcheck.backends.checker import Checker
 from shardcheck.platforms.options import BackendOptions
 from shardcheck.qualification.mustpass import TIERS
-from shardcheck.triage import catalogue
-from shardcheck.triage.known_faults import KNOWN_FAULTS
+from shardcheck.triage.catalogue.entries import ENTRIES, reproducer
 from shardcheck_generators import forecast, stream, sweeps, topics
 from shardcheck_generators.choices import Choices
 from shardcheck_generators.target import Target
 from shardcheck_oracles import coverage
-from shardcheck_oracles.case import SUITES, Case
+from shardcheck_oracles.case import Case
+from shardcheck_oracles.scope import SUITES
 
 _CASES = {2: 500, 4: 550, 8: 1100}
 _CANDIDATES = 8
@@ -55,7 +55,7 @@ def _generated(checker: Checker, tier: int) -> Iterator[Case]:
 
 def chosen_cases(checker: Checker) -> list[Case]:
     cases = [case for tier in TIERS for case in _generated(checker, tier)]
-    reproducers = map(catalogue.reproducer, KNOWN_FAULTS)
+    reproducers = map(reproducer, ENTRIES.values())
     cases += [case for case in reproducers if case.devices_needed <= max(TIERS)]
     cases += [case for tier in TIERS for case in sweeps.cases(tier)]
     return list({case.id: case for case in cases}.values())

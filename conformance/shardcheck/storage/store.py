@@ -5,7 +5,6 @@ import os
 import shutil
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from msgspec.structs import asdict, replace
 from shardcheck.errors import UsageError
 from shardcheck.lowering.script import repro_script
 from shardcheck.storage import formats
-from shardcheck_oracles.run import Finding, FindingEntry, Result, Summary
+from shardcheck_oracles.run import Finding, FindingEntry, Plan, Result, Summary
 from shardcheck_reports.bug_report import bug_report
 from shardcheck_reports.report import Report
 
@@ -82,13 +81,42 @@ class RunWriter:
                 line = line[self._results.write(line) :]
             self.report.add(result)
 
-    def findings(self) -> list[Finding]:
+    def add_all_of(self, run: Path) -> None:
+        for result in read_results(run):
+            self.add_result(result)
+        for folder in _finding_folders(run):
+            present = [folder / name for name in _COMPILER_TEXTS if (folder / name).exists()]
+            self.add_finding(_read_finding(folder), {p.name: formats.read_text(p) for p in present})
+
+    def add_note(self, text: str) -> None:
         with self._lock:
-            return list(self.report.findings)
+            if text not in self.report.summary.notes:
+                self.report.summary.notes.append(text)
+
+    def add_gap(self, text: str) -> None:
+        """Something that the run set out to test, and cannot try."""
+        with self._lock:
+            plan = self.report.summary.plan or Plan()
+            self.report.summary.plan = replace(plan, gaps=(*plan.gaps, text))
+
+    def add_fixed(self, name: str) -> None:
+        with self._lock:
+            self.report.summary.fixed = sorted({*self.report.summary.fixed, name})
+
+    def count_screens(
+        self, *, passed: int = 0, drifted: int = 0, changed_by: Iterable[str] = ()
+    ) -> None:
+        with self._lock:
+            summary = self.report.summary
+            summary.screened += passed
+            summary.drifted += drifted
+            for name in changed_by:
+                summary.screened_passes[name] = summary.screened_passes.get(name, 0) + 1
 
     def wants_files_for(self, finding: Finding) -> bool:
         """Whether it is the first of its cause, or smaller than the one that stands for it."""
-        rivals = [each for each in self.findings() if each.cause == finding.cause]
+        with self._lock:
+            rivals = [each for each in self.report.findings if each.cause == finding.cause]
         return all(len(finding.ops) < len(rival.ops) for rival in rivals)
 
     def add_finding(self, finding: Finding, texts: Mapping[str, str]) -> None:
@@ -120,9 +148,10 @@ class RunWriter:
             if leads:
                 self.save_summary()
 
-    def save_summary(self) -> None:
+    def save_summary(self, status: int | None = None) -> None:
         with self._lock:
             report, summary = self.report, self.report.summary
+            summary.status = status
             summary.seconds = round(time.monotonic() - self._started, 2)
             summary.counts = dict(report.counts)
             summary.findings = finding_entries(report.findings)
@@ -136,8 +165,6 @@ class RunWriter:
             for finding in self.report.unexplained():
                 self.add_finding(finding, {})
             self.report.summary.complete = complete
-            self.report.summary.status = self.report.status
-            self.save_summary()
         return self.report
 
 
@@ -192,7 +219,7 @@ def reopen(folder: Path, wanted: Summary) -> RunWriter:
     )
     if changed := [f"{k} was {before[k]}, and is {now[k]}" for k in now if before[k] != now[k]]:
         raise UsageError(f"cannot resume {folder}: {'; '.join(changed)}")
-    report.summary.complete, report.summary.status = False, None
+    report.summary.complete, report.summary.plan = False, wanted.plan
     writer = RunWriter(folder, report.summary, report)
     with (folder / RESULTS).open("r+b") as results:
         results.truncate(sum(len(line) for line in results if line.endswith(b"\n")))
@@ -203,31 +230,3 @@ def reopen(folder: Path, wanted: Summary) -> RunWriter:
     for unfinished in _finding_folders(folder)[len(writer.report.findings) :]:
         shutil.rmtree(unfinished)
     return writer
-
-
-def merge(parts: Iterable[Path], into: Path, *, complete: bool = True) -> Report:
-    """Joins the parts of one run, as CI jobs or xdist workers make them."""
-    summaries = {part: read_summary(part) for part in parts}
-    first = next(iter(summaries.values()))
-    for part, summary in summaries.items():
-        if str(summary.environment) != str(first.environment):
-            raise UsageError(f"{part} ran on {summary.environment}, not on {first.environment}")
-    merged = replace(
-        first,
-        seconds=max(summary.seconds for summary in summaries.values()),
-        drifted=sum(summary.drifted for summary in summaries.values()),
-        screened=sum(summary.screened for summary in summaries.values()),
-        screened_passes=sum(
-            (Counter(each.screened_passes) for each in summaries.values()), Counter()
-        ),
-    )
-    writer = RunWriter(into, merged)
-    for part in summaries:
-        for result in read_results(part):
-            writer.add_result(result)
-        for folder in _finding_folders(part):
-            present = [folder / name for name in _COMPILER_TEXTS if (folder / name).exists()]
-            writer.add_finding(
-                _read_finding(folder), {p.name: formats.read_text(p) for p in present}
-            )
-    return writer.finish(complete=complete and all(each.complete for each in summaries.values()))

@@ -3,8 +3,8 @@
 import itertools
 import os
 import shutil
+from collections import Counter
 from collections.abc import Generator
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -12,16 +12,18 @@ from msgspec.structs import replace
 
 from shardcheck.backends import cluster
 from shardcheck.backends.backend import Backend
-from shardcheck.backends.profile import read_profile
 from shardcheck.errors import BusyError, UsageError
-from shardcheck.platforms.options import BackendOptions, compiler_option
-from shardcheck.running.session import Session
+from shardcheck.pytest_plugin import PYTEST_NAMES
+from shardcheck.running import merging, plans, settings, verdict
+from shardcheck.running.baseline import Baseline
+from shardcheck.running.session import Session, new_summary
 from shardcheck.storage import store
 from shardcheck_generators import stream, topics
 from shardcheck_generators.topics import Topic
-from shardcheck_oracles.run import Finding, Result
+from shardcheck_oracles.run import Plan
 from shardcheck_reports import text
 from shardcheck_reports.finding import finding_lines
+from shardcheck_reports.markup import printable
 from shardcheck_reports.report import Report
 
 _NAME = "shardcheck-suite"
@@ -41,42 +43,45 @@ def attach(config: pytest.Config) -> "Harness":
     return harness
 
 
+def _conclude(item: Report) -> None:
+    """What only the whole run can lack, such as a sharded case, is left to its verdict."""
+    conclusion, environment = verdict.conclusion(item), item.summary.environment
+    failing = {item.findings[place].cause: item.findings[place] for place in conclusion.failing}
+    blocks = ["\n".join(finding_lines(each, environment)) for each in failing.values()]
+    blocks += item.harness_failures[:1]
+    blocks += [f"refused: {each.message}" for each in conclusion.refusals if not each.listed_as]
+    if blocks:
+        pytest.fail(printable("\n\n".join(blocks)), pytrace=False)
+    if item.counts["pass"]:
+        return
+    if item.findings:
+        pytest.xfail(", ".join(sorted({str(f.known or f.waiver) for f in item.findings})))
+    reasons = [*(each.message for each in conclusion.refusals), *(why for _, why in item.reasons)]
+    pytest.skip(printable(reasons[0]))
+
+
 class Harness:
     def __init__(self, config: pytest.Config) -> None:
         given = self.given = config.option
         self.xdist: dict[str, Any] = getattr(config, "workerinput", {})
-        out = self.xdist.get(_NAME) or given.shardcheck_out or store.default_folder()
-        self.folder = config.invocation_params.dir / out
-        self.strict = given.shardcheck_strict or "--strict" in config.invocation_params.args
-        self.profile, options = None, BackendOptions()
-        if given.shardcheck_profile:
-            path = Path(given.shardcheck_profile)
-            self.profile = read_profile(path)
-            index = int(self.xdist.get("workerid", "gw0").removeprefix("gw"))
-            options = self.profile.backend_options(path.parent, index)
         flags = {
-            "platform": given.shardcheck_platform,
-            "plugin": given.shardcheck_plugin and Path(given.shardcheck_plugin),
-            "devices": given.shardcheck_devices,
-            "partitioner": given.shardcheck_partitioner,
-            "timeout": given.shardcheck_case_timeout,
-            "planted": given.shardcheck_plant,
-            "target": given.shardcheck_target and given.shardcheck_target.lower(),
-            "compiler_options": tuple(
-                dict(map(compiler_option, given.shardcheck_compiler_option or ())).items()
-            ),
-            "processes": given.shardcheck_processes,
-            "coordinator": given.shardcheck_coordinator,
+            name: getattr(given, f"shardcheck_{own.replace('-', '_')}")
+            for name, own in PYTEST_NAMES.items()
         }
-        options = replace(options, **{name: value for name, value in flags.items() if value})
-        self.options, self.rank = cluster.placed(options, given.shardcheck_rank)
-        self.options.validate()
-        if options.coordinator and getattr(given, "numprocesses", None):
+        flags["strict"] |= "--strict" in config.invocation_params.args
+        worker = int(self.xdist.get("workerid", "gw0").removeprefix("gw"))
+        self.settings = settings.from_flags(flags, worker)
+        out = self.xdist.get(_NAME) or self.settings.out or store.default_folder()
+        self.folder = config.invocation_params.dir / out
+        self.options, self.rank = self.settings.backend, self.settings.rank
+        if self.options.coordinator and getattr(given, "numprocesses", None):
             raise UsageError("a cluster runs one case at a time, so leave out -n")
         if not self.xdist and not self.rank:
             store.require_unused(self.folder)
+        self.baseline = Baseline(self.settings.baseline) if self.settings.baseline else None
+        self.planned: Counter[str] = Counter()
+        self.session: Session | None = None
         self.backend: Backend | None = None
-        self.writer: store.RunWriter | None = None
         self.start_error = ""
         self._is_hopeless = False
         self.report: Report | None = None
@@ -84,41 +89,44 @@ class Harness:
     def _session(self) -> Session:
         try:
             if not self.backend and not self._is_hopeless:
-                self.backend = Backend(self.options, None, self.profile)
+                self.backend = Backend(self.options, None, self.settings.profile)
         except UsageError as error:
             self.start_error, self._is_hopeless = str(error), not isinstance(error, BusyError)
         if not self.backend:
             pytest.fail(_NOT_STARTED + self.start_error, pytrace=False)
-        if not self.writer:
-            summary = self.backend.summary("pytest", self.given.shardcheck_seed, strict=self.strict)
-            self.writer = store.RunWriter(self.folder / "parts" / str(os.getpid()), summary)
-        return Session(self.backend, self.writer)
+        if not self.session:
+            plan = Plan(dict(self.planned), gaps=plans.missing_types(self.backend))
+            seed, strict = self.given.shardcheck_seed, self.settings.strict
+            summary = new_summary(self.backend, "pytest", plan, seed, strict=strict)
+            writer = store.RunWriter(self.folder / "parts" / str(os.getpid()), summary)
+            self.session = Session(self.backend, writer, self.baseline)
+        elif self.session.backend is not self.backend:
+            self.session = Session(self.backend, self.session.writer, self.baseline)
+        return self.session
+
+    def _count(self, topic: Topic) -> int:
+        share = _SHARES[topic] / sum(_SHARES.values())
+        return max(_FEWEST_CASES, round(int(self.given.shardcheck_cases) * share))
 
     def check(self, topic: Topic) -> None:
+        """An item is judged as a run of its own would be."""
         session = self._session()
-        backend = session.backend
-        share = _SHARES[topic] / sum(_SHARES.values())
-        count = max(_FEWEST_CASES, round(self.given.shardcheck_cases * share))
-        cases = stream.cases(
-            [topic], backend.target, self.given.shardcheck_seed, allowed=backend.allows
-        )
-        checked = [session.check(backend.first, case) for case in itertools.islice(cases, count)]
-        self._conclude([r for r, _ in checked], [f for _, found in checked for f in found], backend)
-
-    def _conclude(self, results: list[Result], findings: list[Finding], backend: Backend) -> None:
-        failing = {each.cause: each for each in findings if each.is_new or self.strict}
-        blocks = ["\n".join(finding_lines(each, backend.environment)) for each in failing.values()]
-        blocks += [r.outcome.detail for r in results if r.outcome.harness_failed][:1]
-        if blocks:
-            pytest.fail("\n\n".join(blocks), pytrace=False)
-        if not any(result.verdict == "pass" for result in results):
-            if findings:
-                pytest.xfail(", ".join(sorted({str(f.known or f.waiver) for f in findings})))
-            pytest.skip(results[0].outcome.detail.partition("\n")[0][:200])
+        backend, seed = session.backend, self.given.shardcheck_seed
+        cases = stream.cases([topic], backend.target, seed, allowed=backend.allows)
+        item = Report(replace(session.writer.report.summary, plan=None, complete=True), self.folder)
+        for case in itertools.islice(cases, self._count(topic)):
+            result, findings = session.check(backend.first, case)
+            item.add(result)
+            item.findings += findings
+        _conclude(item)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
         """The other hosts of a cluster run what rank 0 sends them, and no item of their own."""
+        for item in session.items:
+            topic = getattr(item, "callspec", None) and item.callspec.params.get("topic")  # type: ignore[attr-defined]
+            if isinstance(topic, Topic):
+                self.planned[topic.suite] += self._count(topic)
         if not self.rank or session.config.option.collectonly:
             return None
         try:
@@ -147,14 +155,14 @@ class Harness:
         finished = session.exitstatus != pytest.ExitCode.INTERRUPTED
         if self.backend:
             self.backend.close()
-        if self.writer:
-            self.writer.finish(complete=finished)
+        if self.session:
+            self.session.finish(complete=finished)
         yield
         if self.xdist:
             return
         parts = sorted(path.parent for path in self.folder.glob(f"parts/*/{store.SUMMARY}"))
         if parts:
-            self.report = store.merge(parts, self.folder, complete=finished)
+            self.report = merging.merge_workers(parts, self.folder, complete=finished)
             shutil.rmtree(self.folder / "parts")
             session.exitstatus = session.exitstatus or self.report.status
         if self.start_error and not (self.report and self.report.status == 1):

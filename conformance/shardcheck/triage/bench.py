@@ -1,19 +1,16 @@
 """The places where triage can try a case."""
 
-from collections.abc import Callable
-
+from shardcheck.backends.backend import Backend
 from shardcheck.backends.checker import Checker
 from shardcheck.platforms import kinds
 from shardcheck.simulation import limits, machine
-from shardcheck.triage import catalogue
-from shardcheck.triage.fault import KnownFault
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.outcome import Outcome, Witness
 from shardcheck_oracles.rewrite import on_one_device
 from shardcheck_oracles.run import Finding, Trial
 
 
-def _trial(outcome: Outcome | None) -> Trial:
+def trial(outcome: Outcome | None) -> Trial:
     if outcome and outcome.failed:
         return "wrong"
     return "right" if outcome and outcome.verdict == "pass" else "not run"
@@ -25,20 +22,20 @@ def simulated_verdict(outcome: Outcome) -> Outcome:
 
 
 class Bench:
+    """With `hunting`, a screen is as good as a run for what is left of a case."""
+
     def __init__(
-        self,
-        checker: Checker,
-        screener: Checker | None,
-        builtin_cpu: Callable[[], Checker],
-        nearest_target: Callable[[], Checker | None],
+        self, backend: Backend, checker: Checker, screener: Checker | None, *, hunting: bool
     ) -> None:
-        self.checker, self.screener, self.environment = checker, screener, checker.environment
-        self._builtin_cpu, self._nearest_target = builtin_cpu, nearest_target
-        self.screening = False
-        """Whether a hunt found the case, so that a screen is as good as a run for its remains."""
+        self.backend, self.checker, self.screener = backend, checker, screener
+        self.environment, self.hunting = checker.environment, hunting
 
     def too_large(self, case: Case) -> bool:
-        return self.screening and case.devices_needed > kinds.runnable_devices(self.environment)
+        return self.hunting and case.devices_needed > kinds.runnable_devices(self.environment)
+
+    def judge_of(self, case: Case) -> Checker:
+        """Whose verdict on this case is the last word."""
+        return self.screener if self.screener and self.too_large(case) else self.checker
 
     def run(self, case: Case, timeout: float | None = None) -> Outcome:
         """On the backend, wherever the mesh fits."""
@@ -50,57 +47,45 @@ class Bench:
         self.checker.restart()
         return self.run(case)
 
-    def simulate(self, case: Case, timeout: float | None = None) -> Outcome:
+    def simulate(self, case: Case, likely_pass: str = "") -> Outcome:
         """In simulation, wherever that can be done."""
         if self.screener and limits.can_screen(case):
-            outcome = self.screener.screen_alone(case, timeout)
+            outcome = self.screener.screen_alone(case, None, likely_pass)
             if not limits.is_beyond_simulator(outcome):
                 return outcome
-        return self.run(case, timeout)
+        return self.run(case)
 
     def run_remains(self, case: Case) -> Outcome:
-        if self.screening and not (outcome := self.simulate(case)).failed:
+        if self.hunting and not (outcome := self.simulate(case)).failed:
             return outcome
         return self.run(case)
 
-    def unsharded(self, case: Case, *, simulated: bool = False) -> Trial:
+    def partitioner_inputs(self, case: Case) -> list[str]:
+        """Another vendor's compiler may not show them, so a stock one stands in."""
+        is_cpu = self.environment.builtin_cpu and self.environment.processes == 1
+        stock = self.screener or (self.checker if is_cpu else self.backend.builtin_cpu())
+        return stock.partitioner_inputs(case)
+
+    def unsharded(self, case: Case) -> Trial:
         alone = on_one_device(case)
-        return _trial((self.simulate if simulated else self.run)(alone) if alone else None)
+        return trial(self.run(alone) if alone else None)
 
     def builtin_cpu(self, case: Case, outcome: Outcome) -> Trial:
         if self.environment.builtin_cpu:
-            return _trial(outcome)
-        cpu = self._builtin_cpu()
+            return trial(outcome)
+        cpu = self.backend.builtin_cpu()
         if case.devices_needed <= kinds.runnable_devices(cpu.environment):
-            return _trial(cpu.judged(case))
+            return trial(cpu.judged(case))
         if case.devices_needed <= cpu.environment.devices and cpu.environment.can_screen:
-            return _trial(simulated_verdict(cpu.screen_alone(case)))
+            return trial(simulated_verdict(cpu.screen_alone(case)))
         on_cpu = self.screener and self.screener.environment.builtin_cpu
-        return _trial(outcome) if on_cpu else "not run"
+        return trial(outcome) if on_cpu else "not run"
 
-    def stock_gpu(self, case: Case) -> Trial:
-        target = self._nearest_target()
-        return _trial(target.judged(case) if target else None)
-
-    def stock_has(self, fault: KnownFault, case: Case, outcome: Outcome) -> bool:
-        """Whether XLA as it is released fails this case, in a compiler that has the fault."""
-        if "cpu" in fault.compilers:
-            # Each compiler simplifies a program in its own way before the partitioner gets it.
-            # So an error needs only its message, but a wrong value says too little by itself.
-            by_message = outcome.verdict != "mismatch"
-            if (by_message and self.environment.target) or self.builtin_cpu(
-                case, outcome
-            ) == "wrong":
-                return True
-            if not by_message:
-                return False
-        if self.environment.target:
-            return True
-        target = self._nearest_target()
-        if target is None:
-            return False
-        fitting = catalogue.matches(case, target.judged(case), target.environment)
-        return any(each is fault for each, _ in fitting)
+    def stock_gpu(self, case: Case) -> Outcome | None:
+        """On real GPUs, what the case gives on the nearest target."""
+        is_hardware = self.environment.nearest_target
+        target = self.backend.stock_gpu() if is_hardware else None
+        return target.judged(case) if target else None
 
     def partitioned(self, case: Case, outcome: Outcome) -> Trial:
         """Whether the very program that the backend compiled is right."""
@@ -110,9 +95,9 @@ class Bench:
             return "wrong"
         texts = self.checker.observe(case, texts=True).texts if limits.can_pack(case) else {}
         text = texts.get("partitioned.hlo")
-        found = _trial(machine.judged([case], text, Witness())[0] if text else None)
+        found = trial(machine.judged([case], text, Witness())[0] if text else None)
         if found == "not run" and self.screener and self.environment.builtin_cpu:
-            return _trial(self.screener.screen_alone(case))
+            return trial(self.screener.screen_alone(case))
         return found
 
     def texts(self, finding: Finding) -> dict[str, str]:

@@ -1,19 +1,23 @@
-"""Follows one failing case down to its causes."""
+"""Follows one failing case down to its causes: reproduce, shrink, match, blame."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
 from shardcheck.simulation.limits import can_screen
-from shardcheck.triage import catalogue
-from shardcheck.triage.bench import Bench
-from shardcheck.triage.fault import KnownFault
+from shardcheck.triage.bench import Bench, trial
+from shardcheck.triage.catalogue import cures, matching
+from shardcheck.triage.catalogue.entries import ENTRIES
+from shardcheck.triage.catalogue.matching import Suspicion
+from shardcheck.triage.excuses import Excuses
+from shardcheck.triage.ledger import Ledger
 from shardcheck.triage.shrinking.cuts import Cuts
 from shardcheck.triage.shrinking.shrink import Shrinker, is_valid
+from shardcheck.triage.suspects import Suspects
 from shardcheck_oracles.case import Case
-from shardcheck_oracles.compiling import COLLECTIVE_PASSES
 from shardcheck_oracles.outcome import Outcome
 from shardcheck_oracles.rewrite import renumbered
 from shardcheck_oracles.run import Finding
@@ -22,161 +26,153 @@ _HANG_SECONDS = 2.5
 _CAUSES_PER_CASE = 6
 _WELL_ATTESTED = 3
 _FLAKY_REPEATS = 20
+_PATIENCE_WITH_SUSPECTS = 6
+"""A known fault excuses only a fully shrunk case, so a slow machine must not cut that short."""
 
-Suspicion = tuple[KnownFault, set[int]]
+Polish = Literal["nothing", "new findings", "everything"]
+"""What is shrunk further than its verdict needs, for people to read."""
+
+
+class _Way(NamedTuple):
+    """How to try a candidate."""
+
+    attempt: Callable[[Case], Outcome]
+    is_simulated: bool = False
+
+
+class _Explanation(NamedTuple):
+    finding: Finding
+    suspicion: Suspicion | None = None
 
 
 class Investigation:
-    """`seen` gives the run's findings so far."""
+    def __init__(self, bench: Bench, ledger: Ledger, polish: Polish) -> None:
+        self.bench, self._ledger, self._polish = bench, ledger, polish
+        self._excuses = Excuses(bench, ledger.standings)
 
-    def __init__(
-        self, bench: Bench, seen: Callable[[], Sequence[Finding]], *, polish_known: bool
-    ) -> None:
-        self.bench, self.seen, self.polish_known = bench, seen, polish_known
-
-    def findings(self, case: Case, outcome: Outcome) -> Iterator[Finding]:
+    def findings(
+        self, case: Case, outcome: Outcome, *, excusable: bool = True
+    ) -> Iterator[Finding]:
         """After each known fault, the rest of the program is run, so that it can hide nothing."""
-        for _ in range(_CAUSES_PER_CASE):
-            if not (found := self._repeat(case, outcome) or self._explain(case, outcome)):
+        for round_ in range(1, _CAUSES_PER_CASE + 1):
+            may_excuse = excusable and round_ < _CAUSES_PER_CASE
+            suspects = Suspects(self._excuses, case, outcome, may_excuse=may_excuse)
+            found = self._repeat(case, outcome, suspects) or self._explain(case, outcome, suspects)
+            if found is None:
                 return
-            finding, suspicion = found
-            yield finding
-            rest = remains(case, *suspicion) if suspicion else None
+            yield found.finding
+            rest = found.suspicion and _remains(case, found.suspicion, suspects)
             if rest is None or not (outcome := self.bench.run_remains(rest)).failed:
                 return
             case = rest
 
-    def _suspicions(self, case: Case, outcome: Outcome) -> list[Suspicion]:
-        return list(catalogue.matches(case, outcome, self.bench.environment))
+    def exposure(self, case: Case, finding: Finding) -> str:
+        """What the data must be like, if it is the harness's own data that set the fault off."""
+        entry = ENTRIES.get(finding.known or "")
+        if entry is None or not entry.only_if:
+            return ""
+        tame = cures.with_tame_data(case)
+        is_tamed = is_valid(tame) and not self._excuses.met_by(tame, [entry])
+        return entry.only_if if is_tamed else ""
 
-    def _repeat(self, case: Case, outcome: Outcome) -> tuple[Finding, Suspicion | None] | None:
+    def _repeat(self, case: Case, outcome: Outcome, suspects: Suspects) -> _Explanation | None:
         """An earlier finding that explains this case without shrinking it."""
-        seen = self.seen()
-        known = {finding.known: finding for finding in seen if finding.verdict == outcome.verdict}
-        fitting = [each for each in self._suspicions(case, outcome) if each[0].id in known]
-        # A wrong value, or a bare signal, says too little about its cause.
-        telling = outcome.verdict in ("error", "crash") and not outcome.detail.startswith("killed")
-        telling |= outcome.compiler_pass in COLLECTIVE_PASSES
-        fitting = [(fault, steps) for fault, steps in fitting if fault.distinctive or telling]
-        for fault, culprits in sorted(fitting, key=lambda each: not each[0].distinctive):
-            if self.bench.stock_has(fault, case, outcome):
-                if fault.distinctive:
-                    return known[fault.id], (fault, culprits)
-                if self._is_cured(case, fault, culprits):
-                    return known[fault.id], None
-        names = set(case.program.op_names())
-        for finding in seen:
-            # A backend that breaks a common op fails many cases.
-            attested = (
-                not finding.known and len(finding.case_ids) >= _WELL_ATTESTED and finding.shrunk
-            )
-            if (
-                attested
-                and finding.outcome.symptom == outcome.symptom
-                and names >= set(finding.ops)
-            ):
-                steps = [step for step in case.program.walk() if step.op.name in finding.ops]
-                if steps and self._is_cured(case, None, {v for s in steps for v in s.results}):
-                    return finding, None
+        for suspicion in suspects.named_by_message():
+            earlier = self._ledger.like(_finding(case, outcome, suspicion))
+            if earlier and self._excuses.stock_has(suspicion.entry, case, outcome):
+                return _Explanation(earlier, suspicion)
+        # A backend that breaks a common op fails many cases.
+        for finding in self._ledger.findings(_WELL_ATTESTED):
+            alike = finding.is_new and finding.shrunk and finding.outcome.symptom == outcome.symptom
+            if alike and self._fails_only_with(case, finding.ops):
+                return _Explanation(finding)
         return None
 
-    def _is_cured(self, case: Case, fault: KnownFault | None, culprits: set[int]) -> bool:
-        """Whether nothing fails once these steps are gone."""
-        rest = remains(case, fault, culprits)
-        if rest is None:
-            return not fault
+    def _fails_only_with(self, case: Case, names: tuple[str, ...]) -> bool:
+        if not names or not set(names) <= set(case.program.op_names()):
+            return False
+        steps = [step for step in case.program.walk() if step.op.name in names]
+        rest = None if case.law else Cuts(case).without({v for s in steps for v in s.results})
+        if rest is None or not rest.program.steps or not is_valid(rest):
+            return True
         return not self.bench.run_remains(rest).failed
 
-    def _explain(self, case: Case, outcome: Outcome) -> tuple[Finding, Suspicion | None] | None:
-        """Shrinks in simulation where the failure shows there, if the backend then agrees.
+    def _explain(self, case: Case, outcome: Outcome, suspects: Suspects) -> _Explanation | None:
+        """Gives nothing if only the simulator has seen the failure, and the backend disagrees."""
+        started = time.monotonic()
+        for way in self._ways_to_reproduce(case, outcome):
+            suspects.start_over()
+            shrinker = self._shrunk(case, outcome, way, suspects)
+            suspicion = self._matched(shrinker, suspects)
+            if not (suspicion or shrinker.reproduced or way.attempt(case).failed):
+                continue
+            finding = _finding(shrinker.case, shrinker.outcome, suspicion)
+            if earlier := self._as_good(finding):
+                return _Explanation(earlier, suspicion)
+            if way.is_simulated:
+                finding = replace(finding, outcome=self.bench.run(finding.case))
+            if finding.outcome.symptom == outcome.symptom:
+                finding = replace(finding, shrink_seconds=time.monotonic() - started)
+                return _Explanation(self._blamed(finding), suspicion)
+        return None if self.bench.too_large(case) else _Explanation(self._flaky(case, outcome))
 
-        Gives nothing if only the simulator has seen the failure, and the backend disagrees.
-        """
-        bench, started = self.bench, time.monotonic()
+    def _ways_to_reproduce(self, case: Case, outcome: Outcome) -> Iterator[_Way]:
+        """In simulation first, if the failure shows there."""
+        bench = self.bench
+        simulated = _Way(partial(bench.simulate, likely_pass=outcome.compiler_pass), True)
         if bench.too_large(case):
-            return self._shrunk(case, outcome, bench.simulate, started)
-        if outcome.detail.startswith("killed by SIG"):
+            yield simulated
+        elif outcome.detail.startswith("killed by SIG"):
             # A candidate that survives may have damaged memory, and the next would get the blame.
-            found = self._shrunk(case, outcome, bench.run_afresh, started)
-            return found or (self._flaky(case, outcome), None)
-        if outcome.verdict != "timeout" and bench.screener and can_screen(case):
-            in_compiler = bench.screening and outcome.verdict != "mismatch"
-            shown = outcome if in_compiler else bench.simulate(case)
-            if shown.symptom == outcome.symptom and (
-                found := self._shrunk(case, shown, bench.simulate, started)
+            yield _Way(bench.run_afresh)
+        elif outcome.verdict == "timeout":
+            yield _Way(partial(bench.run, timeout=self._seconds_until_hung()))
+        else:
+            was_screened = bench.hunting and outcome.verdict != "mismatch"
+            can_simulate = bench.screener and can_screen(case)
+            if can_simulate and (
+                was_screened or simulated.attempt(case).symptom == outcome.symptom
             ):
-                return found
-        attempt = partial(
-            bench.run, timeout=self._patience() if outcome.verdict == "timeout" else None
-        )
-        return self._shrunk(case, outcome, attempt, started) or (self._flaky(case, outcome), None)
+                yield simulated
+            yield _Way(bench.run)
 
-    def _patience(self) -> float | None:
-        """How long a candidate may take before it counts as hung. Each starts on a cold backend."""
+    def _seconds_until_hung(self) -> float | None:
+        """Each candidate starts on a cold backend."""
         checker = self.bench.checker
         if not checker.slowest_answer:
             return None
         return min(max(_HANG_SECONDS, 2 * checker.slowest_answer), checker.worker.options.timeout)
 
-    def _shrunk(
-        self, case: Case, outcome: Outcome, attempt: Callable[[Case], Outcome], started: float
-    ) -> tuple[Finding, Suspicion | None] | None:
-        bench, simulated = self.bench, attempt == self.bench.simulate
-        shrinker = Shrinker(case, outcome, attempt, started + bench.checker.platform.shrink_seconds)
-        suspects = {value for _, values in self._suspicions(case, outcome) for value in values}
-        shrinker.drop_steps(lambda step: step.results[0] in suspects, self._is_familiar)
-        suspicion = self._known(shrinker.case, shrinker.outcome, simulated=simulated)
-        if not (suspicion or shrinker.reproduced or attempt(case).failed):
-            return None
-        finding = _finding(shrinker, suspicion)
-        earlier = next((each for each in self.seen() if each.cause == finding.cause), None)
-        if earlier and (earlier.known or len(earlier.ops) <= len(finding.ops)):
-            return earlier, suspicion
-        if not suspicion or self.polish_known or bench.too_large(shrinker.case):
-            fitting = [fault.id for fault, _ in self._suspicions(shrinker.case, shrinker.outcome)]
-            # A case must not drift from a new fault to a known one, or the other way.
-            shrinker.acceptable = lambda *candidate: (
-                [fault.id for fault, _ in self._suspicions(*candidate)][:1] == fitting[:1]
-            )
+    def _shrunk(self, case: Case, outcome: Outcome, way: _Way, suspects: Suspects) -> Shrinker:
+        seconds = self.bench.checker.platform.shrink_seconds
+        if suspects.current:
+            seconds *= _PATIENCE_WITH_SUSPECTS
+        shrinker = Shrinker(case, outcome, way.attempt, suspects.follow, time.monotonic() + seconds)
+        if self._polish == "nothing":
+            shrinker.is_done = lambda: not suspects.current
+        shrinker.drop_steps(suspects.culprits())
+        if suspects.named_by_message():
+            wanted = self._polish == "everything" or self.bench.too_large(shrinker.case)
+        elif suspects.current:
+            wanted = True
+        else:
+            wanted = not self._as_good(_finding(shrinker.case, shrinker.outcome, None))
+        if wanted:
             shrinker.simplify()
-            if fitting and not suspicion and bench.environment.target:
-                # Its partitioner is CPU's, but gets the program simplified in another way.
-                suspicion = self._known(shrinker.case, shrinker.outcome, simulated=simulated)
-        finding = _finding(shrinker, suspicion)
-        if simulated:
-            finding = replace(finding, outcome=bench.run(finding.case))
-            if finding.outcome.symptom != outcome.symptom:
-                return None
-        return self._blamed(replace(finding, shrink_seconds=time.monotonic() - started)), suspicion
+        return shrinker
 
-    def _is_familiar(self, case: Case, outcome: Outcome) -> bool:
-        """Whether nothing is left but one step that fits a fault which has been shrunk before."""
-        known = {finding.known for finding in self.seen() if finding.verdict == outcome.verdict}
-        fitting = self._suspicions(case, outcome)
-        top_level = replace(
-            case.program, steps=tuple(replace(s, regions=()) for s in case.program.steps)
-        )
-        if not fitting or fitting[0][0].id not in known:
-            return False
-        return len(top_level.op_names()) <= (
-            fitting[0][0].steps if outcome.verdict == "error" else 1
-        )
+    def _matched(self, shrinker: Shrinker, suspects: Suspects) -> Suspicion | None:
+        case, outcome, excuses = shrinker.case, shrinker.outcome, self._excuses
+        for suspicion in suspects.showing():
+            is_cured = excuses.is_cured(case, suspicion, shrinker.attempt)
+            if is_cured and excuses.stock_has(suspicion.entry, case, outcome):
+                return suspicion
+        return None
 
-    def _flaky(self, case: Case, outcome: Outcome) -> Finding:
-        repeated = replace(case, repeats=_FLAKY_REPEATS)
-        again = None if outcome.verdict == "timeout" else self.bench.run(repeated)
-        if again and again.failed:
-            case, outcome = repeated, again
-        ops = tuple(case.program.op_names())
-        return Finding(outcome.verdict, None, ops, case, outcome, (), recurs=case is repeated)
-
-    def _known(self, case: Case, outcome: Outcome, *, simulated: bool) -> Suspicion | None:
-        for fault, culprits in self._suspicions(case, outcome):
-            by_value = outcome.verdict == "mismatch" and not fault.unsharded_too
-            if by_value and self.bench.unsharded(case, simulated=simulated) == "wrong":
-                continue
-            if self.bench.stock_has(fault, case, outcome):
-                return fault, culprits
+    def _as_good(self, finding: Finding) -> Finding | None:
+        earlier = self._ledger.like(finding)
+        if earlier and (earlier.known or len(earlier.ops) <= len(finding.ops)):
+            return earlier
         return None
 
     def _blamed(self, finding: Finding) -> Finding:
@@ -187,24 +183,35 @@ class Investigation:
             builtin_cpu=bench.builtin_cpu(case, finding.outcome),
             partitioned=bench.partitioned(case, finding.outcome),
             simulated=bench.too_large(case),
-            stock_gpu=bench.stock_gpu(case),
+            stock_gpu=trial(bench.stock_gpu(case)),
         )
 
+    def _flaky(self, case: Case, outcome: Outcome) -> Finding:
+        repeated = replace(case, repeats=_FLAKY_REPEATS)
+        again = None if outcome.verdict == "timeout" else self.bench.run(repeated)
+        if again and again.failed:
+            case, outcome = repeated, again
+        ops = tuple(case.program.op_names())
+        return Finding(outcome.verdict, None, ops, case, outcome, (), recurs=case is repeated)
 
-def _finding(shrinker: Shrinker, suspicion: Suspicion | None) -> Finding:
-    case, outcome = renumbered(shrinker.case), shrinker.outcome
+
+def _finding(case: Case, outcome: Outcome, suspicion: Suspicion | None) -> Finding:
+    case = renumbered(case)
     finding = Finding(outcome.verdict, None, tuple(case.program.op_names()), case, outcome, ())
-    if suspicion:
-        return replace(finding, known=suspicion[0].id, explanation=suspicion[0].title)
-    return finding
+    if suspicion is None:
+        return finding
+    entry = suspicion.entry
+    return replace(
+        finding,
+        known=entry.id,
+        explanation=entry.title,
+        workaround=cures.workaround(entry),
+        versions=entry.versions or "all",
+    )
 
 
-def remains(case: Case, fault: KnownFault | None, culprits: set[int]) -> Case | None:
-    """The case without what sets a fault off, if anything of it is left."""
-    if case.law:
-        return None
-    if fault and fault.option:
-        others = tuple(each for each in case.compiler_options if each[0] != fault.option)
-        return replace(case, compiler_options=others)
-    rest = fault.avoid(case) if fault and fault.avoid else Cuts(case).without(culprits)
-    return rest if rest.program.steps and rest != case and is_valid(rest) else None
+def _remains(case: Case, shrunk: Suspicion, suspects: Suspects) -> Case | None:
+    """Shrinking keeps a step's number, but a cure or a cut may have made the step anew."""
+    whole = suspects.at_first(shrunk.entry)
+    same_steps = whole.culprits & shrunk.culprits
+    return matching.remains(case, whole._replace(culprits=same_steps or whole.culprits))

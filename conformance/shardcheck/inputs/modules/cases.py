@@ -97,9 +97,7 @@ def _instructions(module: Module, context: Context) -> Iterator[Case]:
         f"{len(made)} distinct cases once scaled down. Operands without an annotation inherit one."
     )
     if skipped:
-        context.note(
-            f"NOT CHECKED: {skipped} instructions that cannot be scaled to fit the memory budget."
-        )
+        context.gap(f"{skipped} instructions cannot be scaled to fit the memory budget")
 
 
 def _traffic(witness: Witness) -> str:

@@ -110,3 +110,5 @@ def cases(module: Module, context: Context) -> Iterator[Case]:
             f"{len(distinct)} forms are compared with the backend's unsharded result, and "
             f"{len(distinct) - len(found)} NOT CHECKED. Elsewhere it is given generated values."
         )
+        if len(found) < len(distinct):
+            context.gap(f"{reason} was not checked")

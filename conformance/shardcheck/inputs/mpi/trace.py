@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardcheck.errors import UsageError
-from shardcheck_oracles.mesh import MAX_DEVICES
+from shardcheck_oracles.scope import MAX_DEVICES
 from shardcheck_oracles.tensor import Ints
 
 BYTE, DOUBLE, LAST_TYPE_CODE = 6, 0, 59
+_MOST_ELEMENTS = 1 << 48
 
 # The fields of each action, in each of its forms. Plural fields have one value for each rank.
 _TYPES = ("", " type rtype")
@@ -194,6 +195,8 @@ def _calls(line: Line, ranks: int, tagged: bool, default_type: int) -> Iterator[
         raise UsageError(
             f"{line.where}: a count is negative, or a datatype code is not 0 to {LAST_TYPE_CODE}"
         )
+    if max(sent + received, default=0) > _MOST_ELEMENTS:
+        raise UsageError(f"{line.where}: a count is over the limit of {_MOST_ELEMENTS}")
     # A negative peer is MPI_ANY_SOURCE or MPI_PROC_NULL.
     if root >= ranks or (root < 0 and "peer" not in fields):
         raise UsageError(f"{line.where}: there is no rank {root} among {ranks}")

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -24,6 +24,11 @@ Edit = Callable[[Case], Iterator[Case]]
 def _effort(case: Case) -> tuple[int, int]:
     steps = [step for step in case.program.walk() if not isinstance(step.op, ops.Constant)]
     return sum(1 if isinstance(step.op, ops.Reshard) else 3 for step in steps), len(case.outputs)
+
+
+def _results_within(step: Step) -> set[int]:
+    inner = (each for region in step.regions for each in region.walk())
+    return {value for each in (step, *inner) for value in each.results}
 
 
 def is_valid(case: Case) -> bool:
@@ -49,14 +54,19 @@ def _require_fixed_layouts(case: Case) -> None:
 
 
 class Shrinker:
-    """`attempt` runs a case. `acceptable` can veto a candidate that fails in the same way."""
+    """`attempt` runs a case. `may_adopt` can veto a candidate that fails in the same way."""
 
     def __init__(
-        self, case: Case, outcome: Outcome, attempt: Callable[[Case], Outcome], deadline: float
+        self,
+        case: Case,
+        outcome: Outcome,
+        attempt: Callable[[Case], Outcome],
+        may_adopt: Callable[[Case, Outcome], bool],
+        deadline: float,
     ) -> None:
-        self.case, self.outcome = case, outcome
-        self.attempt, self.deadline = attempt, deadline
-        self.acceptable: Callable[[Case, Outcome], bool] = lambda case, outcome: True
+        self.case, self.outcome, self.attempt = case, outcome, attempt
+        self._may_adopt, self._deadline = may_adopt, deadline
+        self.is_done: Callable[[], bool] = lambda: False
         self.reproduced = False
         self._tried = {renumbered(case).id}
 
@@ -71,13 +81,15 @@ class Shrinker:
             return False
         self._tried.add(name)
         outcome = self.attempt(candidate)
-        if outcome.symptom != self.outcome.symptom or not self.acceptable(candidate, outcome):
+        if outcome.symptom != self.outcome.symptom or not self._may_adopt(candidate, outcome):
             return False
         self.case, self.outcome, self.reproduced = candidate, outcome, True
         return True
 
     def _first(self, candidates: Iterable[Case]) -> bool:
-        in_time = itertools.takewhile(lambda _: time.monotonic() < self.deadline, candidates)
+        if self.is_done():
+            return False
+        in_time = itertools.takewhile(lambda _: time.monotonic() < self._deadline, candidates)
         # An edit that trips over its own invalid candidate must not cost the finding.
         with contextlib.suppress(InvalidCaseError):
             return any(map(self._adopts, in_time))
@@ -87,33 +99,27 @@ class Shrinker:
         effort = _effort(self.case)
         return self._first(case for case in map(pruned, candidates) if _effort(case) < effort)
 
-    def drop_steps(
-        self, suspect: Callable[[Step], bool], enough: Callable[[Case, Outcome], bool]
-    ) -> None:
+    def drop_steps(self, suspects: Collection[int] = ()) -> None:
         """Tries each step by itself, the suspects first, and then smaller cuts."""
         if self.case.law and not self._first(replace(side, law=None) for side in self.case.sides):
             return
         if self.case.compiler_options:
             self._first([replace(self.case, compiler_options=())])
-        if self._frozen or enough(self.case, self.outcome):
+        if self._frozen:
             return
         cuts = Cuts(self.case)
         steps = [step for step in self.case.program.steps if not isinstance(step.op, ops.Constant)]
-        steps.sort(
-            key=lambda step: not any(map(suspect, replace(self.case.program, steps=(step,)).walk()))
-        )
+        steps.sort(key=lambda step: _results_within(step).isdisjoint(suspects))
         self._smaller(case for step in steps for case in cuts.isolated(step))
         # Without its options, each of the many candidates to come is compiled sooner.
-        while not enough(self.case, self.outcome) and self._first(simplify.options(self.case)):
+        while self._first(simplify.options(self.case)):
             pass
         edits = (
             Cuts.fewer_outputs, Cuts.endings, Cuts.beginnings,
             Cuts.unwrappings, Cuts.region_cuts, Cuts.bypasses,
         )  # fmt: skip
         self._first([pruned(self.case)])
-        while not enough(self.case, self.outcome) and any(
-            self._smaller(edit(Cuts(self.case))) for edit in edits
-        ):
+        while any(self._smaller(edit(Cuts(self.case))) for edit in edits):
             pass
 
     def simplify(self) -> None:
@@ -130,4 +136,4 @@ class Shrinker:
             for edit in edits:
                 while self._first(edit(self.case)):
                     pass
-            self.drop_steps(lambda step: False, lambda case, outcome: False)
+            self.drop_steps()

@@ -1,19 +1,122 @@
-"""The kinds of step that set known faults off, and how to keep a case clear of some."""
+"""Named tests of one step, for the catalogue and for the list of refusals."""
 
 import itertools
 import math
 
-from msgspec.structs import replace
-
 from shardcheck.lowering.source import needs_x64
-from shardcheck.triage.sites import Site
+from shardcheck.triage.catalogue.sites import Site
+from shardcheck.triage.catalogue.watching import holds_nan, must_clamp
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case
-from shardcheck_oracles.evaluate import case_values
 from shardcheck_oracles.infer import case_types
-from shardcheck_oracles.mesh import Axes, AxisRef, Mesh, Sharding, SubAxis
-from shardcheck_oracles.program import Step
-from shardcheck_oracles.rewrite import map_steps
+from shardcheck_oracles.mesh import Mesh, Sharding, SubAxis
+
+
+def partitioned(site: Site) -> bool:
+    return site.partitioned
+
+
+def partly_manual(site: Site) -> bool:
+    return site.partly_manual
+
+
+def transposed(site: Site) -> bool:
+    return site.transposed
+
+
+def differentiated(site: Site) -> bool:
+    return any(isinstance(op, ops.Derivative) for op in site.within)
+
+
+def batched(site: Site) -> bool:
+    return site.batched
+
+
+def empty(site: Site) -> bool:
+    return site.empty
+
+
+def leaving(site: Site) -> bool:
+    """The partitioner may add a collective for any step, so its pass tells such a fault apart."""
+    return site.leaving
+
+
+def untiled(site: Site) -> bool:
+    return not site.op.tiled
+
+
+def on_explicit_axes(site: Site) -> bool:
+    return bool(site.mesh.named("explicit"))
+
+
+def on_several_axes(site: Site) -> bool:
+    return len(site.free_axes) > 1
+
+
+def has_a_unit_axis(site: Site) -> bool:
+    return 1 in site.mesh.shape
+
+
+def on_a_mesh_with_an_odd_factor(site: Site) -> bool:
+    return site.leaving and site.mesh.size.bit_count() > 1
+
+
+def has_partial_sums(site: Site) -> bool:
+    return site.case.has_partial_sums
+
+
+def has_compiler_options(site: Site) -> bool:
+    return bool(site.case.compiler_options)
+
+
+def in_shardys_module(site: Site) -> bool:
+    return site.case.execution.startswith("shardy")
+
+
+def in_nested_shard_maps(site: Site) -> bool:
+    return sum(isinstance(op, ops.ShardMap) for op in site.within) > 1
+
+
+def complex_result(site: Site) -> bool:
+    return site.results[0].traits.kind == "complex"
+
+
+def has_integer_operands(site: Site) -> bool:
+    return all(type_.traits.integral for type_ in site.operands)
+
+
+def has_several_operands(site: Site) -> bool:
+    return len(site.operands) > 1
+
+
+def of_a_scalar(site: Site) -> bool:
+    return not site.operands[0].rank
+
+
+def has_short_rows(site: Site) -> bool:
+    return site.operands[0].shape[-1] < site.mesh.size
+
+
+def has_groups(site: Site) -> bool:
+    return bool(site.op.feature_groups * site.op.batch_groups > 1)
+
+
+def has_device_groups(site: Site) -> bool:
+    return bool(site.op.groups)
+
+
+def crops_low(site: Site) -> bool:
+    """The gradient of a convolution crops where its input is padded by more than the window."""
+    return any(dim.low < 0 or (site.transposed and dim.low >= dim.reach) for dim in site.op.window)
+
+
+def clips_unsigned_indices(site: Site) -> bool:
+    return (site.op.mode, site.operands[1].dtype) == ("clip", "u32")
+
+
+def gathers_to_invarying_unchecked(site: Site) -> bool:
+    unchecked = any(isinstance(op, ops.ShardMap) and not op.check_vma for op in site.within)
+    return unchecked and site.op.to == "invarying"
 
 
 def _windows(site: Site) -> tuple[ops.WindowDim, ...]:
@@ -40,10 +143,6 @@ def interior_pad(site: Site) -> bool:
     return site.partitioned and (_spaced(site) or (site.transposed and (_strided(site) or pooled)))
 
 
-def pads_between_and_after(site: Site) -> bool:
-    return site.partitioned and any(high > 0 and interior for _, high, interior in site.op.config)
-
-
 def negative_pad(site: Site) -> bool:
     """Written as one, or as the gradient of edge padding."""
     if not isinstance(site.op, ops.Pad) or not site.partitioned:
@@ -56,6 +155,10 @@ def dilated_base(site: Site) -> bool:
     return site.partitioned and any(
         dim.base_dilation > 1 or (site.transposed and dim.stride > 1) for dim in _windows(site)
     )
+
+
+def dilates(site: Site) -> bool:
+    return interior_pad(site) or dilated_base(site)
 
 
 def has_halo(site: Site) -> bool:
@@ -132,29 +235,39 @@ def may_split_both_in_space(site: Site) -> bool:
     return len(site.free_axes) > 1 and any(dim.size > 1 for dim in _windows(site))
 
 
+def updates(site: Site) -> bool:
+    """Written as an update, or as the gradient of a dynamic slice."""
+    return site.partitioned and (isinstance(site.op, ops.DynamicUpdateSlice) or site.transposed)
+
+
 def start_out_of_range(site: Site) -> bool:
-    """Whether a dynamic slice or update must clamp. Inside a region, it is taken to."""
-    if not isinstance(site.op, ops.DynamicSlice | ops.DynamicUpdateSlice):
-        return False
-    if site.within:
-        return True
-    values, shape = case_values(site.case), site.operands[0].shape
-    window = site.op.shape if isinstance(site.op, ops.DynamicSlice) else site.operands[1].shape
-    starts = [int(values[value].array) for value in site.step.operands[site.op.carried :]]
-    return any(
-        not 0 <= start + size * (start < 0 and site.op.wrap) <= size - part
-        for start, size, part in zip(starts, shape, window, strict=True)
-    )
+    return must_clamp(site.case, site.step)
+
+
+def index_out_of_range(site: Site) -> bool:
+    return site.partitioned and site.op.mode == "clip" and must_clamp(site.case, site.step)
+
+
+def meets_nan(site: Site) -> bool:
+    return holds_nan(site.case)
 
 
 def one_of_nested_slices(site: Site) -> bool:
     """Whether it must clamp, and a dynamic slice makes its operand or takes its result."""
     step = site.step
-    return start_out_of_range(site) and any(
+    nested = any(
         step.operands[0] in other.results or other.operands[0] in step.results
         for other in site.case.program.walk()
         if isinstance(other.op, ops.DynamicSlice)
     )
+    return nested and start_out_of_range(site)
+
+
+def scatters(site: Site) -> bool:
+    """Written as one, as the gradient of a gather, or as a batched update."""
+    if isinstance(site.op, ops.Gather):
+        return site.transposed
+    return site.batched if isinstance(site.op, ops.DynamicUpdateSlice) else True
 
 
 def gathers(site: Site) -> bool:
@@ -163,26 +276,13 @@ def gathers(site: Site) -> bool:
     return site.partitioned and isinstance(site.op, kind)
 
 
-def takes_partial_window(site: Site) -> bool:
-    pairs = zip(site.op.window, site.operands[0].shape, strict=True)
-    return len(site.free_axes) > 1 and any(1 < part < size for part, size in pairs)
-
-
 def splits_many_ways(site: Site) -> bool:
     return len(site.free_axes) > 1 and math.prod(axis.size for axis in site.free_axes) >= 8
-
-
-def has_one_window(site: Site) -> bool:
-    return site.operands[1].size == len(site.op.indexed_dims)
 
 
 def leaves_batch_axis_automatic(site: Site) -> bool:
     batch_axes = {axis for op in site.within if isinstance(op, ops.Vmap) for axis in op.spmd_axes}
     return bool(batch_axes - set(site.op.axes))
-
-
-def splits_index_vectors(site: Site) -> bool:
-    return isinstance(site.op, ops.Windowed) and len(site.op.indexed_dims) > 1 and site.partitioned
 
 
 def _sub_axes(case: Case) -> bool:
@@ -238,6 +338,10 @@ def communicates_with_itself(site: Site) -> bool:
     return isinstance(site.op, ops.Collective) and site.mesh.extent(site.mesh.named("manual")) == 1
 
 
+def named_against_mesh_order(site: Site) -> bool:
+    return bool(site.op.axes != site.mesh.ordered(site.op.axes))
+
+
 def against_mesh_order(site: Site) -> bool:
     if not isinstance(site.op, ops.Collective):
         return False
@@ -245,7 +349,7 @@ def against_mesh_order(site: Site) -> bool:
     return real != site.mesh.ordered(real)
 
 
-def _coprime_axes(mesh: Mesh) -> list[str]:
+def coprime_axes(mesh: Mesh) -> list[str]:
     """The smaller of each two axes whose sizes do not divide one another."""
     pairs = itertools.permutations(mesh.axes, 2)
     return [
@@ -257,20 +361,7 @@ def on_coprime_axes(site: Site) -> bool:
     """Sub-axes of one axis can be coprime too."""
     if not site.leaving:
         return False
-    return bool(_coprime_axes(site.mesh)) or (_sub_axes(site.case) and site.mesh.size % 6 == 0)
-
-
-def off_coprime_axes(case: Case) -> Case:
-    mapping: dict[AxisRef, Axes] = dict.fromkeys(_coprime_axes(case.mesh), ())
-
-    def plainer(step: Step) -> Step:
-        return replace(step, shardings=tuple(s and s.renamed(mapping) for s in step.shardings))
-
-    return replace(
-        map_steps(case, plainer),
-        inputs=tuple(replace(i, sharding=i.sharding.renamed(mapping)) for i in case.inputs),
-        outputs=tuple(output.renamed(mapping) for output in case.outputs),
-    )
+    return bool(coprime_axes(site.mesh)) or (_sub_axes(site.case) and site.mesh.size % 6 == 0)
 
 
 def reduces_bitwise(site: Site) -> bool:
@@ -291,16 +382,11 @@ def one_of_unlike_windows(site: Site) -> bool:
         if isinstance(step.op, ops.ReduceWindow | ops.Cumulative)
         and step.operands == site.step.operands
     }
-    return site.op.name == "reduce_window" and site.partitioned and len(kinds) > 1
+    return site.partitioned and len(kinds) > 1
 
 
 def has_uneven_groups(site: Site) -> bool:
     return len(set(map(len, site.op.groups or ()))) > 1
-
-
-def anywhere(site: Site) -> bool:
-    """The partitioner may add a collective for any step, so the pass tells such a fault apart."""
-    return site.leaving
 
 
 def _in_loop(site: Site) -> bool:

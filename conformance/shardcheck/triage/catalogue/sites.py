@@ -73,7 +73,11 @@ def _sites(
 
 
 def sites(case: Case) -> list[Site]:
-    """The steps, and the move of the results to the outputs' shardings."""
+    """Each side's steps, and the move of its results to the outputs' shardings."""
+    return [site for side in case.sides for site in _sites_of_side(side)]
+
+
+def _sites_of_side(case: Case) -> list[Site]:
     types = case_types(case)
     results = tuple(types[value] for value in case.program.returns)
     leaving = Site(case, Step(_LEAVING, ops.Reshard()), results, results, case.mesh, ())

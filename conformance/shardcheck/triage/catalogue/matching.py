@@ -1,0 +1,102 @@
+"""Compares a case with what the catalogue says of each fault. Nothing is run here."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from shardcheck.platforms import kinds
+from shardcheck.triage.catalogue import conditions, cures, steps
+from shardcheck.triage.catalogue.entries import ENTRIES, Entry
+from shardcheck.triage.catalogue.nodes import Node
+from shardcheck.triage.catalogue.sites import Site, sites
+from shardcheck.triage.shrinking.cuts import Cuts
+from shardcheck.triage.shrinking.shrink import is_valid
+from shardcheck_oracles import ops
+from shardcheck_oracles.case import Case
+from shardcheck_oracles.outcome import Outcome
+from shardcheck_oracles.run import Environment, Finding
+
+_WHOLE_CASE_CURES = ("drop_option", "skip_pass", "off_coprime_axes")
+
+
+class Suspicion(NamedTuple):
+    entry: Entry
+    culprits: frozenset[int]
+    """The results of the steps that the fault would be in."""
+
+
+def is_such_a_step(site: Site, classes: Sequence[str], tests: Sequence[str]) -> bool:
+    if classes and not isinstance(site.op, tuple(getattr(ops, name) for name in classes)):
+        return False
+    return all(getattr(steps, name)(site) for name in tests)
+
+
+def culprits(entry: Entry, places: Iterable[Site]) -> frozenset[int]:
+    fitting = (site for site in places if is_such_a_step(site, entry.ops, entry.step))
+    return frozenset(value for site in fitting for value in site.step.results)
+
+
+def meets_condition(entry: Entry, nodes: Iterable[Node]) -> bool:
+    return any(map(getattr(conditions, entry.condition), nodes))
+
+
+def in_compiler_of(environment: Environment) -> list[Entry]:
+    compiler = kinds.platform_of(environment).compiler
+    inherited = "cpu" if compiler == "other" else compiler
+    return [entry for entry in ENTRIES.values() if inherited in entry.compilers]
+
+
+def expected_of(environment: Environment) -> list[Entry]:
+    """The entries whose reproducers were seen to fail, every time, on such a compiler."""
+    is_gpu = kinds.platform_of(environment).compiler == "gpu"
+    return [
+        entry
+        for entry in in_compiler_of(environment)
+        if entry.was_seen_in(environment.jax)
+        and not entry.erratic
+        and not (is_gpu and "cpu" in entry.compilers)
+    ]
+
+
+def suspicions(
+    entries: Iterable[Entry], case: Case, environment: Environment
+) -> Iterator[Suspicion]:
+    """The entries whose kind of step the case has, under settings that let them happen."""
+    places, partitioner = sites(case), case.partitioner or environment.partitioner
+    for entry in entries:
+        has_option = not entry.option or entry.option in dict(case.compiler_options)
+        may_happen = has_option and entry.partitioner in (None, partitioner)
+        if may_happen and (values := culprits(entry, places)):
+            yield Suspicion(entry, values)
+
+
+def showing_as(outcome: Outcome, entries: Iterable[Entry]) -> list[Entry]:
+    return [
+        entry
+        for entry in entries
+        if entry.shows_as(outcome) and outcome.compiler_pass in ("", *entry.passes)
+    ]
+
+
+def remains(case: Case, suspicion: Suspicion) -> Case | None:
+    """The case without what sets a fault off, if anything of it is left."""
+    if case.law:
+        return None
+    entry, values = suspicion
+    if entry.cures and entry.cures[0] in _WHOLE_CASE_CURES:
+        rest = cures.cured(case, entry, values)[0]
+    else:
+        rest = Cuts(case).without(values)
+    return rest if rest.program.steps and rest != case and is_valid(rest) else None
+
+
+def needed_options(finding: Finding) -> list[str]:
+    if finding.known:
+        option = ENTRIES[finding.known].option
+        return [option] if option else []
+    return [name for name, _ in finding.case.compiler_options]
+
+
+def may_corrupt_memory(case: Case, environment: Environment) -> bool:
+    """A precaution, which excuses nothing. So here the versions may decide."""
+    risky = [e for e in ENTRIES.values() if e.corrupts and e.was_seen_in(environment.jax)]
+    return bool(risky) and any(suspicions(risky, case, environment))

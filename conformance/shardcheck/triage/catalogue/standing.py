@@ -1,0 +1,67 @@
+"""Asks a backend, now, whether it has a known fault."""
+
+from typing import Literal
+
+from shardcheck.backends.checker import Checker
+from shardcheck.backends.profile import was_refused
+from shardcheck.triage.catalogue import entries
+from shardcheck.triage.catalogue.entries import Entry
+from shardcheck_oracles.outcome import Outcome
+
+Standing = Literal["present", "absent", "different", "not run"]
+"""Its reproducer fails as recorded; passes; fails otherwise, or a near miss does; cannot run."""
+
+_ERRATIC_TRIES = 8
+
+
+def reproduced(entry: Entry, checker: Checker) -> Outcome:
+    case = entries.reproducer(entry)
+    outcome = checker.judged(case)
+    for _ in range(_ERRATIC_TRIES if entry.erratic else 0):
+        if not outcome.failed:
+            outcome = checker.judged(case)
+    if entry.corrupts:
+        checker.restart()
+    return outcome
+
+
+def _is_as_recorded(entry: Entry, outcome: Outcome) -> bool:
+    if outcome.verdict == "mismatch" and not entry.erratic:
+        return entries.wrong_values(outcome) in entries.record(entry).wrong_values
+    return entry.shows_as(outcome)
+
+
+def _fails(outcome: Outcome) -> bool:
+    return outcome.failed and not was_refused(outcome)
+
+
+class Standings:
+    """Each fault is tried once a run, on each backend that the run has."""
+
+    def __init__(self) -> None:
+        self._reproducers: dict[tuple[str, str], Standing] = {}
+        self._near_misses: dict[tuple[str, str], bool] = {}
+
+    def of_reproducer(self, entry: Entry, checker: Checker) -> Standing:
+        key = entry.id, repr(checker.environment)
+        if key not in self._reproducers:
+            outcome = reproduced(entry, checker)
+            if _fails(outcome):
+                as_recorded = _is_as_recorded(entry, outcome)
+                self._reproducers[key] = "present" if as_recorded else "different"
+            else:
+                self._reproducers[key] = "absent" if outcome.verdict == "pass" else "not run"
+        return self._reproducers[key]
+
+    def passes_near_misses(self, entry: Entry, checker: Checker) -> bool:
+        key = entry.id, repr(checker.environment)
+        if key not in self._near_misses:
+            cases = entries.record(entry).near_misses
+            self._near_misses[key] = not any(_fails(checker.judged(case)) for case in cases)
+        return self._near_misses[key]
+
+    def of(self, entry: Entry, checker: Checker) -> Standing:
+        standing = self.of_reproducer(entry, checker)
+        if standing == "present" and not self.passes_near_misses(entry, checker):
+            return "different"
+        return standing
