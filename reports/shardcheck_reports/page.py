@@ -16,7 +16,7 @@ from shardcheck_oracles.tensor import DTYPES
 from shardcheck_reports import tables, text
 from shardcheck_reports.finding import finding_lines, title
 from shardcheck_reports.markup import printable
-from shardcheck_reports.report import Counts, Report
+from shardcheck_reports.report import Counts, Report, judged
 
 _MOST_DEVICES = 64
 _MOST_CELLS = 256
@@ -37,9 +37,9 @@ def _cell(counts: Counts | None, new: bool) -> Cell:
     if not counts:
         return Cell("none", "", "not tested")
     hint = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
-    failed = tables.judged(counts) - counts["pass"]
+    failed = judged(counts) - counts["pass"]
     if failed:
-        return Cell("fail" if new else "known", f"{counts['pass']}/{tables.judged(counts)}", hint)
+        return Cell("fail" if new else "known", f"{counts['pass']}/{judged(counts)}", hint)
     return Cell("pass", str(counts["pass"]), hint) if counts["pass"] else Cell("skip", "-", hint)
 
 

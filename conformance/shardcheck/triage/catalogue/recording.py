@@ -43,7 +43,8 @@ def _neighbours(entry: Entry, case: Case) -> list[Iterator[Case]]:
 
 
 def _near_misses(entry: Entry, checker: Checker) -> list[Case]:
-    case, found = entries.reproducer(entry), []
+    case = entries.reproducer(entry)
+    found: list[Case] = []
     for edited in _neighbours(entry, case):
         valid = (renumbered(each) for each in edited if each != case and is_valid(each))
         tried = ((each, checker.judged(each)) for each in itertools.islice(valid, _MOST_TRIED))
