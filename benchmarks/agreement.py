@@ -41,7 +41,7 @@ def main(count=5000):
             elif verdict != result.verdict and result.verdict != "unsupported":
                 cause = f"case {case.id}"
             pairs[verdict, result.verdict, cause] += 1
-        session.writer.finish(complete=True)
+        session.finish(complete=True)
     rows = [[*pair, cases] for pair, cases in pairs.most_common()]
     print(tabulate(rows, ["simulated", "run", "cause of the difference", "cases"]))
     beyond = sum(cases for pair, cases in pairs.items() if pair[0] == "cannot be simulated")

@@ -12,9 +12,10 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 from shardcheck.backends.backend import Backend
 from shardcheck.backends.checker import Checker
 from shardcheck.platforms.options import BackendOptions
-from shardcheck.running.session import Session
+from shardcheck.running.session import Session, new_summary
 from shardcheck.storage import store
 from shardcheck_oracles import coverage
+from shardcheck_oracles.run import Plan
 
 
 def cpu_seconds():
@@ -41,7 +42,7 @@ def scratch():
 
 
 def new_session(backend, command):
-    summary = backend.summary(command, None, strict=False)
+    summary = new_summary(backend, command, Plan())
     return Session(backend, store.RunWriter(scratch(), summary))
 
 

@@ -9,12 +9,11 @@ import sys
 import time
 from importlib.metadata import version
 
-from shardcheck.triage.known_faults import KNOWN_FAULTS
 from tabulate import tabulate
 
 from common import Backend, BackendOptions, fresh_seed, new_session, scratch
 from shardcheck.hunt.hunting import Hunt
-from shardcheck.triage import catalogue
+from shardcheck.triage.catalogue import entries
 from shardcheck_generators import stream, topics
 from shardcheck_oracles.scope import SUITES
 
@@ -29,8 +28,8 @@ PUBLISHED = {
 }
 FAULTS = {
     fault.id: PUBLISHED[fault.id]
-    for fault in KNOWN_FAULTS
-    if fault.id in PUBLISHED and catalogue.affects(fault, version("jax"))
+    for fault in entries.ENTRIES.values()
+    if fault.id in PUBLISHED and fault.was_seen_in(version("jax"))
 }
 
 
@@ -43,7 +42,7 @@ def search(command, seed, seconds, workers):
         def until_all_are_found(jobs):
             for job in jobs:
                 now = time.monotonic() - started
-                for finding in session.writer.findings():
+                for finding in session.ledger.findings():
                     if finding.verdict in FAULTS.get(finding.known, ()):
                         found[finding.known] = min(found[finding.known], now)
                 if now > seconds or max(found.values()) < math.inf:
@@ -58,7 +57,7 @@ def search(command, seed, seconds, workers):
         else:
             cases = stream.cases(topics.in_suites(SUITES), backend.target, seed)
             session.spread(checkers, until_all_are_found(cases), session.check)
-        report = session.writer.finish(complete=True)
+        report = session.finish(complete=True)
     times = " ".join(f"{each:.0f}" for each in found.values())
     print(
         f"{command} seed {seed}: {times}; {report.counts.total()} run, {report.folder}", flush=True

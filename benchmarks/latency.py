@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from common import Backend, BackendOptions, scratch
 from shardcheck.qualification import bundle, mustpass
+from shardcheck.running import verdict
 from shardcheck.storage import store
 
 
@@ -50,7 +51,7 @@ def enlarged(folder, count):
     writer = store.RunWriter(scratch(), store.read_summary(folder))
     for number, result in zip(range(count), itertools.cycle(passed)):
         writer.add_result(replace(result, id=f"{number:x}"))
-    report = writer.finish(complete=True)
+    report = verdict.conclude(writer, complete=True)
     manifest = bundle.Manifest(
         list_version=mustpass.LATEST, list_sha256="", tier=8, profile=None, claims=None
     )

@@ -27,7 +27,7 @@ def main(count=2000):
             covered |= coverage.features(result.uses, result.outcome.witnesses)
             if len(covered) >= len(wanted):
                 break
-        report = session.writer.finish(complete=True)
+        report = session.finish(complete=True)
     steered = cpu_seconds() - started
     print(f"{backend.environment}, seed {seed}: {len(wanted)} features, results in {report.folder}")
     print(f"plain loop: {count} cases, {plain:.0f} CPU s")

@@ -85,7 +85,7 @@ def main(options, count=50_000, sample=50):
     with timing_workers() as seconds, Backend(options) as backend:
         session = new_session(backend, "hunt")
         Hunt(session, seed, None, scratch() / "corpus").run(backend.checkers(1), 1, limited)
-        report = session.writer.finish(complete=True)
+        report = session.finish(complete=True)
     hunted = (cpu_seconds() - started) / drawn
     seconds["the parent"] = time.process_time()
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from shardcheck.triage.gpu_faults import GPU_FAULTS
 from shardcheck.triage.known_faults import KNOWN_FAULTS
+
 from shardcheck_oracles.laws import LAWS
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from shardcheck.running.session import Session
+from shardcheck.running.session import Session, new_summary
 from shardcheck.storage import formats, store
 from shardcheck_generators import stream, topics
 from shardcheck_generators.target import Target
@@ -20,10 +21,14 @@ from shardcheck_oracles.case import Case, Input
 from shardcheck_oracles.data import Counting, Stored
 from shardcheck_oracles.mesh import Axis, Mesh, Sharding
 from shardcheck_oracles.program import Program, Step
+from shardcheck_oracles.run import Environment, Plan
 from shardcheck_oracles.scope import SUITES
 from shardcheck_oracles.tensor import NUMPY, TensorType
 
 COMMAND = [sys.executable, "-m", "shardcheck"]
+ENVIRONMENT = Environment("0.12.2", "0.12.2", "cpu", "shardy", 8, builtin_cpu=True)
+DATA = Path(__file__).with_name("data")
+REAL_INPUTS = Path(os.environ.get("SHARDCHECK_REAL_INPUTS", "/nonexistent"))
 
 
 def mesh(kind="auto", **sizes):
@@ -68,7 +73,8 @@ def generated(count, suites=SUITES, seed=0, target=None):
 
 
 def session_in(folder, backend, strict=False):
-    return Session(backend, store.RunWriter(folder, backend.summary("run", 0, strict=strict)))
+    started = new_summary(backend, "run", Plan(), 0, strict=strict)
+    return Session(backend, store.RunWriter(folder, started))
 
 
 def saved(case, path):
@@ -142,6 +148,18 @@ def stand_in(folder, code, platform=None):
     guard = "import sys\nif 'shardcheck.child.serve' in sys.orig_argv:\n"
     Path(folder, "sitecustomize.py").write_text(guard + body)
     return {"PYTHONPATH": str(folder)}
+
+
+PLANTING = """
+from shardcheck.child import planted, start
+plain_start = start.start
+start.start = lambda *args: (plain_start(*args), planted.plant_fault({name!r}))[0]
+"""
+
+
+def under_stock(folder, code):
+    """The environment of a command whose every worker runs this code, and passes for stock JAX."""
+    return os.environ | stand_in(folder, code)
 
 
 def pytest_suite(folder, *options, **settings):

@@ -180,10 +180,10 @@ def plant(options: BackendOptions) -> None:
     if options.regression:
         _plant_regression(options.regression)
     if options.planted:
-        _plant_fault(options.planted)
+        plant_fault(options.planted)
 
 
-def _plant_fault(request: str) -> None:
+def plant_fault(request: str) -> None:
     """`NAME@RANK` plants a fault of the runtime in that process alone."""
     name, _, rank = request.partition("@")
     edits = faults.FAULTS | faults.COMPILED_QUIRKS

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from shardcheck.backends.backend import Backend
 from shardcheck.platforms.options import BackendOptions
+from shardcheck.running import verdict
 from shardcheck.storage import formats, store
 from shardcheck_oracles import ops
 from shardcheck_oracles.mesh import Axis, Mesh
@@ -52,7 +53,7 @@ def test_a_stopped_run_leaves_a_report_and_no_process(stop, tmp_path):
     process.send_signal(stop)
     output, _ = process.communicate(timeout=60)
     assert all_gone(children)
-    report = store.read_run(tmp_path)
+    report = verdict.read_run(tmp_path)
     assert report.counts.total() >= finished
     assert not report.summary.complete
     if stop != signal.SIGKILL:
@@ -108,7 +109,8 @@ def test_the_pytest_suite_merges_its_workers_results(tmp_path):
 
 
 def test_collection_starts_no_backend_and_a_missing_one_is_exit_2(tmp_path):
-    assert pytest_suite(tmp_path, "--collect-only", "--platform", "nosuch").communicate()
+    collecting = pytest_suite(tmp_path, "--collect-only", "--platform", "nosuch")
+    assert ("tests collected" in collecting.communicate()[0], collecting.returncode) == (True, 0)
     assert not (tmp_path / "out").exists()
     process = pytest_suite(tmp_path, "-k", "donate", "--platform", "nosuch")
     assert ("nosuch" in process.communicate()[0], process.returncode) == (True, 2)
@@ -137,7 +139,7 @@ def test_a_full_disk_ends_the_run_and_keeps_what_was_written(tmp_path):
 
     ran = shardcheck("run", *QUICK, "--out", tmp_path, preexec_fn=limit_file_size)
     assert (ran.returncode, "cannot store results" in ran.stderr) == (3, True), ran.stderr
-    assert store.read_run(tmp_path).counts.total() == result_count(tmp_path) > 5
+    assert verdict.read_run(tmp_path).counts.total() == result_count(tmp_path) > 5
 
 
 def test_a_folder_that_cannot_be_written_is_exit_2():
@@ -154,7 +156,7 @@ def test_of_two_runs_into_one_folder_one_is_refused(tmp_path):
     results = tmp_path / "results.jsonl"
     whole = results.read_bytes()
     results.write_bytes(whole[:-30])
-    assert store.read_run(tmp_path).counts.total() == 9
+    assert verdict.read_run(tmp_path).counts.total() == 9
     results.write_bytes(whole[:30] + whole[40:])
     assert "line 1" in shardcheck("report", tmp_path).stderr
 

@@ -5,22 +5,15 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from published import STRIDED_SLICE
 from shardcheck.backends.backend import Backend
 from shardcheck.platforms.options import BackendOptions
-from shardcheck.triage import catalogue
-from shardcheck.triage.known_faults import KNOWN_FAULTS
-from shardcheck.triage.shrinking import simplify
-from shardcheck.triage.shrinking.cuts import Cuts
-from shardcheck.triage.shrinking.shrink import is_valid
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.program import Program, Step
-from shardcheck_oracles.rewrite import pruned
-from support import generated, given, mesh, psum_case, session_in, spec
-from test_published_faults import FAULTS
+from support import given, mapped, mesh, psum_case, session_in, spec
 
 pytestmark = pytest.mark.usefixtures("needs_hook")
-STRIDED_SLICE = FAULTS["strided-slice-wrong-start"][0]
 
 
 def planted(name, **options):
@@ -48,7 +41,7 @@ def test_a_failure_is_shrunk_blamed_merged_and_written(tmp_path):
         session.check(backend.first, replace(busy_case(), topic="again"))
     assert (finding.ops, finding.known, finding.case.mesh.size) == (("reduce",), None, 2)
     assert (finding.unsharded, finding.partitioned, finding.blame) == ("right", "wrong", "backend")
-    report = session.writer.finish(complete=True)
+    report = session.finish(complete=True)
     assert (report.status, [len(each.case_ids) for each in report.findings]) == (1, [2])
     names = {path.name for path in (tmp_path / "findings" / "1").iterdir()}
     assert names >= {"case.json", "repro.py", "stablehlo.mlir", "partitioned.hlo", "report.md"}
@@ -70,8 +63,6 @@ def run_script(folder):
     ],
 )
 def test_aborts_and_hangs_become_verdicts(name, op, devices, verdict, message, tmp_path):
-    from support import mapped
-
     case = mapped(op, mesh(x=devices), given(range(devices**2), spec("x")))
     with planted(name, timeout=2) as backend:
         session = session_in(tmp_path, backend)
@@ -87,7 +78,7 @@ def test_a_known_fault_is_shown_fails_its_script_and_fails_only_strict_runs(back
         session = session_in(tmp_path / str(strict), backend, strict)
         _, (finding,) = session.check(backend.first, STRIDED_SLICE)
         assert (finding.known, finding.blame) == ("strided-slice-wrong-start", "sharding")
-        assert session.writer.finish(complete=True).status == strict
+        assert session.finish(complete=True).status == strict
     assert "not\n[3]" in run_script(tmp_path / "False").stdout
 
 
@@ -114,44 +105,3 @@ def test_a_backends_own_fault_is_not_excused_by_a_known_one_that_looks_like_it(t
     with planted("halo-off-by-one") as backend:
         _, (finding,) = session_in(tmp_path, backend).check(backend.first, case)
     assert (finding.known, finding.blame) == (None, "backend")
-
-
-# Once these faults are fixed, their reproducers get as far as another.
-SUCCESSORS = {
-    "fft-shards-too-small": "fft-layout",
-    "interior-pad-runs-on": "interior-pad-misplaced",
-}
-
-
-@pytest.mark.parametrize(
-    "fault", [f for f in KNOWN_FAULTS if "cpu" in f.compilers], ids=lambda fault: fault.id
-)
-def test_each_reproducer_fails_in_just_the_versions_that_the_catalogue_gives(fault, backend):
-    case = catalogue.reproducer(fault)
-    outcome = backend.first.judged(case)
-    by_chance = fault.corrupts or fault.id == "cropped-convolution-reads-garbage"
-    if by_chance and catalogue.affects(fault, backend.environment.jax):
-        backend.first.restart()
-        pytest.skip("what a stray read or write does is down to chance")
-    fitting = [each.id for each, _ in catalogue.matches(case, outcome, backend.environment)]
-    if catalogue.affects(fault, backend.environment.jax) and outcome.verdict != "unsupported":
-        assert fault.id in fitting
-    else:
-        assert not outcome.failed or fitting == [SUCCESSORS.get(fault.id)]
-
-
-def test_edits_never_raise_and_mostly_give_valid_cases():
-    edits = [*simplify.EDITS]
-    for name in (
-        "fewer_outputs",
-        "endings",
-        "beginnings",
-        "unwrappings",
-        "region_cuts",
-        "bypasses",
-    ):
-        edits.append(lambda case, name=name: map(pruned, getattr(Cuts(case), name)()))
-    cases = generated(40, ["programs", "transforms", "collectives", "training"], seed=5)
-    cases += generated(40, ["placement"], seed=5)
-    valid = [is_valid(each) for case in cases for edit in edits for each in edit(case)]
-    assert sum(valid) > len(valid) / 2

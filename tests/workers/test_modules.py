@@ -1,18 +1,14 @@
-import os
-from pathlib import Path
+from importlib.metadata import version
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from shardcheck.errors import UsageError
-from shardcheck.inputs.modules import annotations, meshing, parsing
+from shardcheck.inputs.modules import parsing
 from shardcheck.inputs.modules.module import read_module
 from shardcheck.inputs.modules.scaling import scaled_down
-from shardcheck_oracles import layout
+from shardcheck.triage.catalogue import entries
 from shardcheck_oracles.infer import case_types
-from shardcheck_oracles.tensor import InvalidCaseError
-from support import generated, shardcheck, summary
+from support import DATA, REAL_INPUTS, shardcheck, summary
 
 HLO = """HloModule step, num_partitions=4
 
@@ -48,7 +44,6 @@ MLIR = """module @m {
   }
 }
 """  # noqa: E501
-REAL = Path(os.environ.get("SHARDCHECK_REAL_INPUTS", "/nonexistent"))
 
 
 def checked(tmp_path, text, *options):
@@ -78,6 +73,20 @@ def test_a_planted_fault_is_caught(text, tmp_path, needs_hook):
     assert checked(tmp_path, text, "--plant", "all-reduce-one-bad-replica").returncode == 1
 
 
+def test_a_model_that_computes_wrong_numbers_fails_though_the_fault_is_known(tmp_path):
+    ran = checked(tmp_path, (DATA / "wrong_slice.mlir").read_text())
+    if not entries.ENTRIES["strided-slice-wrong-start"].was_seen_in(version("jax")):
+        pytest.skip("this JAX computes it rightly")
+    assert ran.returncode == 1, ran.stdout + ran.stderr
+    assert "strided-slice-wrong-start" in ran.stdout
+    assert "replicate the op's operands" in ran.stdout
+
+
+def test_a_model_of_which_nothing_was_checked_is_unproved(tmp_path):
+    ran = checked(tmp_path, (DATA / "only_custom_calls.mlir").read_text())
+    assert (ran.returncode, "my_attention" in ran.stdout) == (3, True), ran.stdout + ran.stderr
+
+
 def test_too_few_devices_fold_the_mesh(tmp_path):
     ran = checked(tmp_path, HLO, "--devices", 2)
     assert (ran.returncode, "Folded" in ran.stdout) == (0, True)
@@ -103,36 +112,6 @@ def test_a_bad_file_is_exit_2_with_its_cause(cause, text, tmp_path):
     assert (ran.returncode, cause in ran.stderr) == (2, True), ran.stderr
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "{devices=[2,1,2]0,2,1,3 last_tile_dim_replicate}",
-        "{devices=[2,1,2]<=[2,2]T(1,0) last_tile_dims={replicated}}",
-        "{mesh['a'=2,'b'=2], [{'b'}, {}]}",
-        "{mesh['a'=4], [{'a':(2)2}, {}]}",
-    ],
-)
-def test_every_spelling_of_one_sharding_means_the_same(text):
-    (sharding,) = annotations.hlo_shardings(text, [2])
-    mesh = meshing.common_mesh([sharding])
-    assert mesh.devices == (0, 1, 2, 3)
-    assert layout.indices(mesh, meshing.expressed(mesh, sharding).dims[0]) == (0, 1, 0, 1)
-
-
-@given(
-    st.lists(st.sampled_from([*"{}[](),T'=:x 012", "devices=", "<=", "mesh[", "replicated"])).map(
-        "".join
-    )
-)
-def test_annotations_that_are_noise_raise_only_value_errors(noise):
-    assert isinstance(annotations.invalid_device_lists(f"{{devices=[{noise}"), list)
-    for text in (noise, f"{{devices=[2]{noise}", f"{{mesh[{noise}"):
-        try:
-            assert len(annotations.hlo_shardings(text, [1])) == 1
-        except ValueError as error:
-            assert str(error)
-
-
 def test_scaling_keeps_each_shape_equation_and_sharding(backend):
     module = read_module(parsing.parse(HLO, "hlo", "test", backend.first), "test")
     types = case_types(scaled_down(module.case))
@@ -143,17 +122,6 @@ def test_scaling_keeps_each_shape_equation_and_sharding(backend):
     )
 
 
-def test_scaling_leaves_generated_programs_valid():
-    scaled = 0
-    for case in generated(200, ["programs"]):
-        if not any(step.regions for step in case.program.steps):
-            try:
-                scaled += case_types(scaled_down(case)) != case_types(case)
-            except InvalidCaseError as error:
-                pytest.fail(f"{error} in {case}")
-    assert scaled > 5
-
-
 def test_a_partitioned_module_is_refused(backend):
     text = HLO.replace("reshape(y)", "reshape(z)").replace(
         "  heads =", "  z = f16[4096,6144] all-reduce(y), to_apply=sum\n  heads ="
@@ -162,9 +130,10 @@ def test_a_partitioned_module_is_refused(backend):
         read_module(parsing.parse(text, "hlo", "test", backend.first), "test")
 
 
-@pytest.mark.parametrize(
-    "path", sorted(p for p in REAL.glob("*/*")), ids=lambda path: f"{path.parent.name}/{path.name}"
-)
+READABLE = sorted(path for path in REAL_INPUTS.glob("*/*") if path.parent.name != "failing")
+
+
+@pytest.mark.parametrize("path", READABLE, ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_real_inputs(path, tmp_path):
     ran = shardcheck("check", path, "--workers", 1, "--out", tmp_path)
     one_device = "no communication was tested" in ran.stdout

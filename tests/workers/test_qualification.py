@@ -3,63 +3,14 @@ import signal
 
 import pytest
 
+from samples import PROFILE, WAIVER, profile_of
 from shardcheck.backends.backend import Backend
-from shardcheck.backends.profile import read_profile
-from shardcheck.errors import UsageError
 from shardcheck.platforms.options import BackendOptions
-from shardcheck.qualification import bundle, mustpass
+from shardcheck.qualification import bundle
+from shardcheck.running import verdict
 from shardcheck.storage import store
-from shardcheck.triage import catalogue
-from shardcheck.triage.known_faults import KNOWN_FAULTS
-from shardcheck_oracles import coverage
-from shardcheck_oracles.laws import LAWS
 from shardcheck_reports import tables
 from support import psum_case, result_count, session_in, shardcheck, started, summary, wait_for
-
-PROFILE = """
-name = "young"
-
-[backend]
-platform = "cpu"
-devices = 2
-environment = { VENDOR_TOKEN = "hunter2-secret" }
-
-[claims]
-level = "placement"
-"""
-WAIVER = """
-[[waivers]]
-id = "{id}"
-ops = ["{op}"]
-verdict = "mismatch"
-reason = "The ring adds twice."
-bug = "https://bugs.example/1"
-"""
-
-
-def profile_of(tmp_path, text):
-    (tmp_path / "profile.toml").write_text(text)
-    return read_profile(tmp_path / "profile.toml")
-
-
-def test_the_list_covers_every_op_law_and_known_fault():
-    listed = mustpass.load()
-    # A released list never changes: a new one gets a new version.
-    assert listed.sha256 == "ea988560411a3d3117d2613ae3dcfd3bde550236a68885853fa3c0c7715cba7e"
-    ops = {use.op for case in listed.cases for use in coverage.uses(case)}
-    assert set(coverage.all_op_names()) - ops == {"offload"}  # It is newer than the list.
-    for tier in mustpass.TIERS:
-        laws = {case.law.name for case in listed.for_tier(tier) if case.law}
-        assert laws >= {law.name for law in LAWS.values() if 2**law.parts <= tier}
-    # The list holds the reproducers that there were when it was made, and they have not changed.
-    reproducers = {catalogue.reproducer(fault).id for fault in KNOWN_FAULTS}
-    assert len(reproducers & {case.id for case in listed.cases}) == 89
-    sizes = {
-        case.inputs[0].type.nbytes // case.mesh.size
-        for case in listed.cases
-        if "sweep" in case.topic
-    }
-    assert min(sizes) <= 4 < 64 << 20 <= max(sizes)
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +46,7 @@ def sealed(tmp_path_factory):
 def test_a_resumed_bundle_verifies_shows_its_claims_and_holds_no_secret(sealed):
     verified = shardcheck("verify", sealed)
     assert verified.returncode == 0, verified.stdout
-    states = [row[1] for row in tables.levels(store.read_run(sealed)).rows]
+    states = [each.state for each in verdict.read_run(sealed).conclusion.levels]
     assert states == ["reached", "not claimed", "not claimed", "not claimed"]
     assert not any(b"hunter2" in path.read_bytes() for path in sealed.rglob("*") if path.is_file())
 
@@ -114,24 +65,9 @@ def test_verify_rejects_an_edit_even_with_new_checksums(edit, problem, sealed, t
     results.write_text("".join(edit(results.read_text().splitlines(keepends=True))))
     verified = shardcheck("verify", copy)
     assert (verified.returncode, "results.jsonl" in verified.stdout) == (1, True)
-    bundle.seal(store.read_run(copy), bundle.read_manifest(copy))
+    bundle.seal(verdict.read_run(copy), bundle.read_manifest(copy))
     verified = shardcheck("verify", copy)
     assert (verified.returncode, problem in verified.stdout) == (1, True), verified.stdout
-
-
-@pytest.mark.parametrize(
-    ("text", "key"),
-    [
-        (PROFILE.replace("devices", "devises"), "devises"),
-        (PROFILE + 'dtypes = ["f33"]', "claims.dtypes"),
-        (PROFILE + 'ops = ["dynamic_slise"]', "dynamic_slise"),
-        (PROFILE + WAIVER.format(id="a", op="add").replace("https://bugs.example/1", ""), "bug"),
-        (PROFILE + "ops = add\n", "line"),
-    ],
-)
-def test_a_typo_in_a_profile_names_the_key(text, key, tmp_path):
-    with pytest.raises(UsageError, match=key):
-        profile_of(tmp_path, text)
 
 
 def test_a_waiver_is_visible_and_a_stale_one_is_reported(tmp_path, needs_hook):
@@ -140,7 +76,7 @@ def test_a_waiver_is_visible_and_a_stale_one_is_reported(tmp_path, needs_hook):
     with Backend(BackendOptions("cpu", planted="all-reduce-doubled"), None, profile) as backend:
         session = session_in(tmp_path / "out", backend)
         session.check(backend.first, psum_case())
-    report = session.writer.finish(complete=True)
+    report = session.finish(complete=True)
     assert (report.status, summary(tmp_path / "out")["findings"][0]["waiver"]) == (0, "ring")
     assert [row[1] for row in tables.waivers(report).rows] == [
         "covers 1 case",

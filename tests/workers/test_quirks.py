@@ -21,7 +21,7 @@ def test_a_right_backend_gets_no_finding_of_its_own(quirk, tmp_path, needs_hook)
         session = session_in(tmp_path, backend)
         for case in generated(CASES, seed=QUIRKS.index(quirk), target=backend.target):
             session.check(backend.first, case)
-    report = session.writer.finish(complete=True)
+    report = session.finish(complete=True)
     assert [each.outcome.detail for each in report.findings if each.builtin_cpu != "wrong"] == []
     assert report.counts["pass"] >= 0.8 * CASES
     assert ("f64" in backend.environment.dtypes) == (quirk != "no-64-bit")

@@ -62,12 +62,6 @@ def test_nearly_all_steps_are_exact():
     assert sum(exact) > 0.9 * len(exact)
 
 
-def test_cpu_agrees_with_the_oracle(backend):
-    verdicts = Counter(backend.first.judged(case).verdict for case in CASES[:40])
-    assert verdicts["pass"] >= 36
-    assert not verdicts["mismatch"]
-
-
 def same_values(one, other):
     pairs = zip(one, other, strict=True)
     return all(np.array_equal(a.array, b.array) for a, b in pairs)

@@ -10,19 +10,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 from msgspec.structs import replace
-from shardcheck.triage.gpu_faults import GPU_FAULTS
 
 import shardcheck as api
 from shardcheck.backends.backend import Backend
 from shardcheck.platforms.options import BackendOptions
+from shardcheck.running import verdict
 from shardcheck.storage import store
-from shardcheck.triage import catalogue
+from shardcheck.triage.catalogue import entries
+from shardcheck.triage.catalogue.standing import Standings
 from shardcheck_oracles import ops
 from shardcheck_oracles.compiling import PARTITIONER
 from shardcheck_oracles.program import Step
 from shardcheck_oracles.scope import SUITES
 from shardcheck_reports import documents
 from support import (
+    DATA,
     case_of,
     generated,
     given,
@@ -37,8 +39,7 @@ from support import (
     summary,
 )
 
-DATA = Path(__file__).with_name("data")
-FAULTS = {fault.id: fault for fault in GPU_FAULTS}
+FAULTS = {name: entry for name, entry in entries.ENTRIES.items() if "cpu" not in entry.compilers}
 PLUGINS = [each.name for each in importlib.metadata.entry_points(group="jax_plugins")]
 if not any("cuda" in name for name in PLUGINS) and not os.environ.get("SHARDCHECK_NEEDS_TARGET"):
     pytest.skip("JAX's CUDA plugin is not installed", allow_module_level=True)
@@ -67,7 +68,7 @@ def test_a_run_covers_every_suite_and_each_report_says_that_no_hardware_was_test
     results = list(store.read_results(tmp_path))
     assert {result.suite for result in results if result.verdict == "pass"} == set(SUITES)
     assert any(result.case.compiler_options for result in results)
-    report = store.read_run(tmp_path)
+    report = verdict.read_run(tmp_path)
     assert len(report.passes) >= 5
     assert "never changed one" in ran.stdout
     for name, kind in documents.FORMATS.items():
@@ -137,18 +138,15 @@ def test_library_calls_are_judged(case, call, h100):
     assert call in compiled_text(h100, case.with_options((("xla_gpu_enable_triton_gemm", False),)))
 
 
-@pytest.mark.parametrize("fault", GPU_FAULTS, ids=lambda fault: fault.id)
-def test_each_reproducer_fails_in_just_its_versions_and_cpu_passes_it(fault, h100):
-    case = catalogue.reproducer(fault)
-    outcome = h100.first.judged(case)
-    fitting = [each.id for each, _ in catalogue.matches(case, outcome, h100.environment)]
-    if "No such compile option" in outcome.detail:
+@pytest.mark.parametrize("name", FAULTS)
+def test_each_reproducer_fails_in_just_its_versions_and_cpu_passes_it(name, h100):
+    entry = FAULTS[name]
+    standing = Standings().of(entry, h100.first)
+    if standing == "not run":
         pytest.skip("this JAX has another name for its option")
-    affected = catalogue.affects(fault, h100.environment.jax)
-    assert (outcome.failed, fault.id in fitting) == (affected, affected), outcome.detail
+    assert standing == ("present" if entry.was_seen_in(h100.environment.jax) else "absent")
     # CPU refuses a bitwise all-reduce.
-    assert not h100.builtin_cpu().judged(case).failed
-    assert fault.check or outcome.verdict in ("mismatch", "pass")
+    assert not h100.builtin_cpu().judged(entries.reproducer(entry)).failed
 
 
 WINDOWING = (
@@ -172,7 +170,7 @@ def test_an_abort_is_found_and_its_script_shows_it_with_no_gpu(
     flags = [word for option in options for word in ("--compiler-option", option)]
     args = ("replay", DATA / f"gpu_{name}.json", "--target", "h100", "--strict", "--out", tmp_path)
     assert shardcheck(*args, *flags).returncode == 1
-    (finding,) = store.read_run(tmp_path).findings
+    (finding,) = verdict.read_run(tmp_path).findings
     assert finding.known == known
     assert len(finding.case.compiler_options) == min(len(options), 1)
     ran = run_script(tmp_path)
@@ -206,14 +204,14 @@ def test_a_wrong_value_is_charged_to_the_first_pass_that_gives_it(name, tmp_path
         session = session_in(tmp_path / "out", backend)
         _, (finding,) = session.check(backend.first, psum_case(dtype="f32"))
     assert (finding.outcome.compiler_pass, finding.known, finding.blame) == (name, None, "backend")
-    assert session.writer.finish(complete=True).status == 1
+    assert session.finish(complete=True).status == 1
     assert summary(tmp_path / "out")["findings"][0]["compiler_pass"] == name
     ran = run_script(tmp_path / "out")
     assert (ran.returncode, "needs 2 NVIDIA GPUs" in ran.stdout) == (2, True), ran.stderr
 
 
 def test_a_known_fault_of_one_pass_does_not_excuse_another_pass(tmp_path):
-    case = catalogue.reproducer(FAULTS["gpu-hoisted-sum-of-scatter"])
+    case = entries.reproducer(FAULTS["gpu-hoisted-sum-of-scatter"])
     with with_stand_in(tmp_path, FAULTY_PASS.format(name=PARTITIONER)) as backend:
         _, (finding,) = session_in(tmp_path / "out", backend).check(backend.first, case)
     assert (finding.verdict, finding.known) == ("mismatch", None)
@@ -237,7 +235,7 @@ def test_a_mistake_of_the_simulator_is_no_finding_and_no_pass(mistake, tmp_path)
 
 
 def test_a_simulator_that_takes_too_long_is_no_hang_of_the_compiler(tmp_path):
-    slow = "from shardcheck import simulation\nsimulation.simulate = lambda *_: time.sleep(100)"
+    slow = "import shardcheck.simulation.machine as m\nm.simulate = lambda *_: time.sleep(100)"
     options = BackendOptions(target="h100", timeout=3, variables=stand_in(tmp_path, slow))
     with Backend(options) as backend:
         assert backend.first.judged(psum_case()).verdict == "inconclusive"
@@ -254,7 +252,7 @@ if not os.environ.get("SHARDCHECK_WORKER_TARGET"):
 
 
 def test_on_real_gpus_a_fault_is_known_only_if_the_nearest_target_has_it(tmp_path):
-    case = catalogue.reproducer(FAULTS["gpu-bitwise-all-reduce"])
+    case = entries.reproducer(FAULTS["gpu-bitwise-all-reduce"])
     whole = replace(case, inputs=(replace(case.inputs[0], sharding=spec("", "")),))
     options = BackendOptions("cpu", variables=stand_in(tmp_path, REAL_GPU, "gpu"), exclusive=False)
     with Backend(options) as backend:

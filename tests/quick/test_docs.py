@@ -1,12 +1,10 @@
 import re
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 from shardcheck.backends.profile import read_profile
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def blocks(page, language):
@@ -16,14 +14,6 @@ def blocks(page, language):
 def test_the_generated_tables_are_current():
     for path, text in runpy.run_path(ROOT / "docs" / "tables.py")["pages"]():
         assert path.read_text() == text
-
-
-def test_the_python_examples_run(tmp_path):
-    (tmp_path / "test_examples.py").write_text("\n".join(blocks("docs/inputs.md", "python")))
-    ran = subprocess.run(
-        [sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert "1 passed" in ran.stdout, ran.stdout
 
 
 def test_the_example_profile_is_valid(tmp_path):

@@ -1,11 +1,8 @@
 """Eight faults of JAX and XLA, with their right answers written out."""
 
-import pytest
-
 from shardcheck_oracles import ops
-from shardcheck_oracles.evaluate import expected_outputs
 from shardcheck_oracles.program import Program, Step
-from support import case_of, given, mapped, mesh, scalar, session_in, spec
+from support import case_of, given, mapped, mesh, scalar, spec
 
 WHOLE, SPLIT, WHOLE_2D = spec(""), spec("x"), spec("", "")
 
@@ -110,9 +107,4 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("name", FAULTS)
-def test_the_backend_is_right_or_has_the_known_fault(name, backend, tmp_path):
-    case, wanted = FAULTS[name]
-    assert expected_outputs(case)[0].array.astype(float).tolist() == wanted
-    result, findings = session_in(tmp_path, backend).check(backend.first, case)
-    assert result.verdict == "pass" or {finding.known for finding in findings} == {name}
+STRIDED_SLICE = FAULTS["strided-slice-wrong-start"][0]

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from shardcheck.backends.backend import Backend
 from shardcheck.platforms.options import BackendOptions
-from shardcheck.storage import store
+from shardcheck.running import verdict
 from shardcheck_oracles import ops
 from shardcheck_oracles.mesh import Axis, Mesh
 from shardcheck_reports import documents
@@ -30,8 +30,8 @@ def report(tmp_path_factory, backend):
         for case in (replace(hostile, topic=NAME + "\x1b"), psum_case(), gather):
             session.check(planted.first, case)
     session.writer.report.summary.notes.append(NAME)
-    session.writer.finish(complete=True)
-    return store.read_run(folder)
+    session.finish(complete=True)
+    return verdict.read_run(folder)
 
 
 def faulty_devices(report):
@@ -68,6 +68,7 @@ def test_names_stay_text_in_markdown_and_in_the_script(report):
         outside_fences = text.split("````")[::2]
         assert NAME in text
         assert not any("<script>" in part or "[a](b)" in part for part in outside_fences)
+        assert "\x1b" not in text
     script = (report.folder / "findings/1/repro.py").read_text()
     assert script.count(NAME) == script.count(repr(NAME)) > 0
 

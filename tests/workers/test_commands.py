@@ -4,9 +4,8 @@ import sys
 
 import pytest
 
-from shardcheck.cli import shared
 from shardcheck.storage import store
-from shardcheck_oracles.scope import MAX_DEVICES, SUITES
+from shardcheck_oracles.scope import SUITES
 from support import psum_case, result_count, saved, shardcheck, summary
 
 
@@ -56,6 +55,10 @@ def test_diff_tells_what_broke_from_what_was_fixed(tmp_path, needs_hook):
         (["--plugin", __file__], "did not start"),
         (["--shard", "3/2"], "I/N"),
         (["--suite", "nosuch"], "placement"),
+        (["--timeout", "nan"], "above 0"),
+        (["--timeout", "inf"], "at most"),
+        (["--seconds", "nan"], "above 0"),
+        (["--baseline", "nosuch"], "is not a run"),
         (["--coordinator", "127.0.0.1:1"], "Slurm"),
     ],
 )
@@ -90,11 +93,10 @@ def test_selftest_catches_faults_of_some_devices_sizes_and_types(tmp_path, needs
     assert (ran.returncode, [row["verdict"] for row in rows]) == (0, ["mismatch"] * 3)
 
 
-def test_help_loads_nothing_heavy_and_its_copies_of_constants_are_right():
+def test_help_loads_nothing_heavy():
     code = "import sys, shardcheck.cli, shardcheck.pytest_plugin; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"jax", "numpy", "hypothesis"} & set(loaded)
-    assert (shared.SUITES, shared.MAX_DEVICES) == (SUITES, MAX_DEVICES)
 
 
 def test_two_processes_judge_each_others_buffers(tmp_path, needs_hook):

@@ -10,7 +10,9 @@ from jax.sharding import PartitionSpec as P
 from packaging.version import Version
 
 import shardcheck
+from shardcheck.running import verdict
 from shardcheck.storage import store
+from support import PLANTING, stand_in
 
 
 def transformer_block(params, x):
@@ -28,7 +30,7 @@ def test_a_transformer_block_and_its_gradient_conform(tmp_path):
     params = {name: random.normal(0, 0.2, shape).astype("f") for name, shape in shapes.items()}
     x = random.normal(size=(2, 4, 8)).astype("f")
     shardcheck.assert_conforms(transformer_block, params, x, gradients=True, cases=6, out=tmp_path)
-    report = store.read_run(tmp_path)
+    report = verdict.read_run(tmp_path)
     assert [counts["pass"] for counts in report.topics.values()] == [6, 6]
 
 
@@ -97,10 +99,7 @@ def test_one_device_proves_nothing():
 
 
 def test_a_plain_script_survives_an_abort_and_a_planted_fault_is_caught(tmp_path, needs_hook):
-    planting = "import sys\nif 'shardcheck.child.serve' in sys.orig_argv:\n"
-    planting += "    from shardcheck.child import start, planted\n    old = start.start\n"
-    planting += "    start.start = lambda *a: (old(*a), planted.plant('all-reduce-doubled'))\n"
-    (tmp_path / "sitecustomize.py").write_text(planting)
+    stand_in(tmp_path, PLANTING.format(name="all-reduce-doubled"))
     script = """
 import os, jax, jax.numpy as jnp, shardcheck
 assert jax.device_count() == 1

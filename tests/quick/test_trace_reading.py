@@ -5,41 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from samples import MATRIX, rank_text
 from shardcheck.errors import UsageError
 from shardcheck.inputs.mpi import replay, semantics, steps, trace
-from support import shardcheck, summary
-
-CALLS = """\
-{r} init 1
-{r} comm_size 3
-{r} bcast 5e1 1 1
-{r} reduce 4 1e6 2
-{r} allReduce 3 0
-{r} scan 2 0 5
-{r} exscan 2 0
-{r} barrier
-{r} gather 2 2 1
-{r} scatter 3 3 0 5 5
-{r} allGather 2 2
-{r} allToAll 2 2 1 1
-{r} gatherV {own} 3 0 1 2
-{r} scatterV 3 0 1 {own} 0
-{r} allGatherV {own} 3 0 1 0 3 3
-{r} allToAllV 9 {row} 9 {column}
-{r} reduceScatter 3 0 1 0
-{r} Isend {next} 7 1
-{r} recv {last} 7 1
-{r} finalize
-"""
-MATRIX = np.array([[1, 0, 2], [3, 1, 0], [4, 2, 2]])
-
-
-def rank_text(r):
-    row, column = (" ".join(map(str, each)) for each in (MATRIX[r], MATRIX[:, r]))
-    return CALLS.format(
-        r=r, own=(3, 0, 1)[r], row=row, column=column, next=(r + 1) % 3, last=(r - 1) % 3
-    )
-
+from shardcheck.inputs.recognise import read_input
 
 MERGED = "".join(map(rank_text, range(3)))
 
@@ -91,6 +60,7 @@ def test_one_ranks_file_is_enough_and_guesses_are_labelled():
         (MERGED.replace("bcast 5e1 1", "bcast 5e1 9"), "no rank 9"),
         (MERGED.replace("0 allGather 2 2", "0 allGather 2"), "cannot have 1 arguments"),
         ("0 send 1 2 3\n1 recv 0 2 3", "could be peer, tag and count"),
+        (MERGED.replace("bcast 5e1", "bcast 1e30"), "1e30"),
         ("99999 barrier", "over the limit"),
     ],
 )
@@ -131,19 +101,10 @@ def test_native_collectives_mean_what_mpis_do():
             assert {"ragged_all_to_all", "collective_broadcast"} & set(case.program.op_names())
 
 
-def test_a_folder_of_ranks_is_replayed_and_a_planted_fault_is_caught(tmp_path, needs_hook):
-    (tmp_path / "ranks").mkdir()
+@pytest.mark.parametrize("content", [b"", b"\n\n", b"\xff\xfe\x00"])
+def test_an_empty_or_unreadable_file_of_a_rank_is_not_dropped(content, tmp_path):
     for rank in range(3):
-        (tmp_path / "ranks" / f"{rank}.txt").write_text(rank_text(rank))
-    ran = shardcheck("check", tmp_path / "ranks", "--workers", 1, "--out", tmp_path / "stock")
-    assert (ran.returncode, summary(tmp_path / "stock")["counts"]) == (0, {"pass": 16}), ran.stderr
-    assert "Padded" in ran.stdout
-    assert "Emulated" in ran.stdout
-    options = ("--plant", "reduce-scatter-reversed", "--workers", 1, "--out", tmp_path / "planted")
-    assert shardcheck("check", tmp_path / "ranks", *options).returncode == 1
-    assert (
-        shardcheck(
-            "check", tmp_path / "ranks", "--devices", 2, "--out", tmp_path / "folded"
-        ).returncode
-        == 0
-    )
+        (tmp_path / f"{rank}.txt").write_text(rank_text(rank))
+    (tmp_path / "1.txt").write_bytes(content)
+    with pytest.raises(UsageError, match=r"1\.txt"):
+        read_input(tmp_path)

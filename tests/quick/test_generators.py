@@ -6,7 +6,6 @@ from hypothesis import HealthCheck, given, settings
 from shardcheck import strategies
 from shardcheck.storage import formats
 from shardcheck_generators import stream, topics
-from shardcheck_generators.forecast import forecast
 from shardcheck_generators.target import Target
 from shardcheck_oracles import coverage
 from shardcheck_oracles.evaluate import expected_outputs
@@ -66,15 +65,6 @@ def test_steering_covers_more_than_twice_as_many_plain_cases_do():
 
     steered = stream.cases(topics.in_suites(["programs"]), Target(), 0, slice(0, 150, 1))
     assert len(covered(steered)) > len(covered(generated(300, ["programs"])))
-
-
-def test_a_forecast_names_most_of_what_a_case_turns_out_to_cover(backend):
-    foreseen = []
-    for case in generated(25, ["programs", "collectives"]):
-        met = coverage.features(coverage.uses(case), backend.first.judged(case).witnesses)
-        compiled = met - coverage.features(coverage.uses(case), ())
-        foreseen += [forecast(case).chances.get(feature, 0) > 0 for feature in compiled]
-    assert sum(foreseen) > 0.75 * len(foreseen) > 50
 
 
 def test_steering_keeps_to_the_allowed_cases():

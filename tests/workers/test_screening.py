@@ -1,0 +1,82 @@
+from typing import get_args
+
+from shardcheck.backends.backend import Backend
+from shardcheck.platforms.options import BackendOptions
+from shardcheck.simulation.limits import can_screen, is_beyond_simulator
+from shardcheck.triage.catalogue import matching
+from shardcheck_oracles import coverage, ops
+from shardcheck_oracles.case import Execution
+from support import (
+    generated,
+    given,
+    mapped,
+    mesh,
+    session_in,
+    shardcheck,
+    spec,
+    summary,
+)
+
+
+def test_a_failure_that_the_backend_lacks_on_a_smaller_mesh_is_no_finding(tmp_path, needs_hook):
+    """The screener has a planted fault, as a wrong simulator would."""
+    case = mapped(
+        ops.CollectivePermute(("x",), None, ((0, 1),)), mesh(x=16), given(range(16), spec("x"))
+    )
+    faulty = BackendOptions("cpu", devices=16, planted="permute-backwards")
+    with Backend(BackendOptions("cpu")) as backend, Backend(faulty) as other:
+        screener = other.own_screener(other.first)
+        investigation = session_in(tmp_path, backend).investigation(backend.first, screener)
+        outcome = screener.screen_alone(case)
+        assert outcome.verdict == "mismatch"
+        assert list(investigation.findings(case, outcome)) == []
+
+
+def test_the_simulator_agrees_with_the_backend(backend, needs_hook):
+    screener = backend.own_screener(backend.first)
+    cases = list(filter(can_screen, generated(150, seed=1)))
+    outcomes = [(case, screener.screen_alone(case)) for case in cases]
+    simulated = [pair for pair in outcomes if not is_beyond_simulator(pair[1])]
+    assert len(simulated) >= 0.95 * len(cases)
+    assert {case.execution for case, _ in simulated} == set(get_args(Execution))
+    passed_both = 0
+    for case, outcome in simulated:
+        real = backend.first.judged(case)
+        # A screen lowers dead code too, so it alone may meet a known error or abort.
+        in_screen_alone = real.verdict == "pass" and outcome.verdict in ("error", "crash")
+        failure = outcome if in_screen_alone else real
+        known = matching.showing_as(failure, matching.in_compiler_of(backend.environment))
+        explained = real.verdict == "unsupported" or any(
+            matching.suspicions(known, case, backend.environment)
+        )
+        assert outcome.verdict == real.verdict or explained, (case.id, outcome, real)
+        passed_both += outcome.verdict == real.verdict == "pass"
+    assert passed_both >= 0.85 * len(cases)
+
+
+def test_the_simulator_reads_what_each_op_compiles_to(backend, needs_hook):
+    cases = sorted(filter(can_screen, generated(1200)), key=lambda case: len(case.program.steps))
+    unread = set(coverage.all_op_names())
+    for case in cases:
+        names = {use.op for use in coverage.uses(case)}
+        if names & unread and backend.first.screen_alone(case).verdict == "pass":
+            unread -= names
+    assert unread == set()
+
+
+def test_a_hunt_confirms_what_it_screens_and_keeps_a_corpus(tmp_path, needs_hook):
+    corpus, out = tmp_path / "corpus", tmp_path / "out"
+    options = ("--seconds", 6, "--seed", 1, "--workers", 1, "--corpus", corpus, "--out", out)
+    ran = shardcheck("hunt", "--plant", "all-to-all-reversed", *options)
+    found = summary(out)
+    assert ran.returncode == 1, ran.stdout + ran.stderr
+    assert found["screened"] > 0 < found["counts"]["mismatch"]
+    assert any(not each["known"] and each["blame"] == "backend" for each in found["findings"])
+    assert corpus.read_text().count("\n") > 0
+
+
+def test_a_hunt_screens_meshes_that_are_too_large_to_run(tmp_path, needs_hook):
+    options = ("--seconds", 4, "--seed", 2, "--workers", 1, "--corpus", tmp_path / "corpus")
+    ran = shardcheck("hunt", "--devices", 512, "--out", tmp_path / "out", *options)
+    assert ran.returncode in (0, 1), ran.stderr
+    assert summary(tmp_path / "out")["screened"] > 0
