@@ -28,11 +28,15 @@ def input_value(given: Input, mesh: Mesh) -> Value:
     return apply(ops.Reduce(("add",), (0,)), [content])[0] if given.sharding.unreduced else content
 
 
-def case_values(case: Case, accuracy: Accuracy = STANDARD) -> dict[int, Value]:
+def case_values(
+    case: Case, accuracy: Accuracy = STANDARD, most_trips: int = MAX_ITERATIONS
+) -> dict[int, Value]:
     """The right answer for every value at the top level of the case."""
     with np.errstate(all="ignore"):
         inputs = [[input_value(given, case.mesh)] for given in case.inputs]
-        scope = Lockstep(case.mesh, accuracy=accuracy).scope(case.program, inputs)
+        scope = Lockstep(case.mesh, accuracy=accuracy, most_trips=most_trips).scope(
+            case.program, inputs
+        )
     return {number: lanes[0] for number, lanes in scope.items()}
 
 
@@ -115,8 +119,9 @@ class Lockstep:
         *,
         bounded: bool = True,
         accuracy: Accuracy = STANDARD,
+        most_trips: int = MAX_ITERATIONS,
     ) -> None:
-        self.mesh = mesh
+        self.mesh, self.most_trips = mesh, most_trips
         self.grid = Mesh.over(map(mesh.axis, manual))
         self.bounded, self.accuracy = bounded, accuracy
 
@@ -211,7 +216,7 @@ class Lockstep:
         self, op: ops.While, condition: Program, body: Program, operands: Sequence[Lanes]
     ) -> Sequence[Lanes]:
         carries, rest = list(operands[: op.carries]), list(operands[op.carries :])
-        limit = MAX_ITERATIONS * (1 if self.bounded else 20)
+        limit = self.most_trips * (1 if self.bounded else 20)
         for _ in range(limit):
             going = _decided(self.run(condition, carries + rest)[0])
             if not any(going):
@@ -223,7 +228,13 @@ class Lockstep:
 
     def _shard_map(self, op: ops.ShardMap, body: Program, operands: Sequence[Lanes]) -> list[Lanes]:
         manual = self.grid.names + op.axes
-        inner = Lockstep(self.mesh, manual, bounded=self.bounded, accuracy=self.accuracy)
+        inner = Lockstep(
+            self.mesh,
+            manual,
+            bounded=self.bounded,
+            accuracy=self.accuracy,
+            most_trips=self.most_trips,
+        )
         local = Mesh.over(map(self.mesh.axis, op.axes))
         params = []
         for lanes, spec in zip(operands, op.in_specs, strict=True):

@@ -69,7 +69,8 @@ class Report:
             self.refused.append(result)
         else:
             self.reasons[verdict, gist(outcome.detail)] += 1
-        self._add_retries(result)
+        if verdict != "unsupported":  # A retry that is refused too counts as that refusal.
+            self._add_retries(result)
         if result.change == "worse":
             self.worse[verdict] += 1
         if outcome.failed:

@@ -103,6 +103,15 @@ def splits_input_in_space_and_kernel(node: Node) -> bool:
     return rhs.is_split and any(lhs.shards[dim] > 1 for dim in op.lhs_layout[2:])
 
 
+def splits_features_and_result_in_space(node: Node) -> bool:
+    """Partial sums over the features are then made in groups, but added up among all devices."""
+    if node.opcode != "convolution":
+        return False
+    op, (lhs, rhs) = attributes.convolution(node.instruction)[0], node.operands
+    in_space = any(node.shards[dim] > 1 for dim in op.result_layout[2:])
+    return in_space and lhs.shards[op.lhs_layout[1]] > 1 and rhs.shards[op.rhs_layout[0]] > 1
+
+
 def splits_a_dilated_kernel(node: Node) -> bool:
     if node.opcode != "convolution":
         return False

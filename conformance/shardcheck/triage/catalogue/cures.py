@@ -132,6 +132,8 @@ def _tiled(patient: Patient) -> Case:
 def _with_positive_dimensions(patient: Patient) -> Case:
     def positive(step: Step) -> list[Step]:
         op, rank = step.op, patient.types[step.operands[0]].rank
+        if isinstance(op, ops.ReduceScatter):
+            return [replace(step, op=replace(op, dim=op.dim % rank))]
         assert isinstance(op, ops.AllToAll)
         op = replace(op, split_dim=op.split_dim % rank, concat_dim=op.concat_dim % rank)
         return [replace(step, op=op)]

@@ -3,7 +3,8 @@
 python -m shardcheck.triage.catalogue.recording [--target NAME] [ID...]
 
 An entry with no record gets near misses. Later runs, on other versions and on a target, add the
-wrong values that they see, and drop the near misses that fail there.
+wrong values that they see, and drop the near misses that fail there. Where no edit gives a near
+miss, write one into the record by hand.
 """
 
 import argparse
@@ -32,12 +33,10 @@ _FOLDER = Path(__file__).parents[1] / "records"
 
 def _neighbours(entry: Entry, case: Case) -> list[Iterator[Case]]:
     """For each kind of edit, what it makes of the reproducer."""
-    edits = (simplify.parameters, simplify.shardings, simplify.meshes, simplify.shapes)
     cuts = itertools.chain(Cuts(case).fewer_outputs(), Cuts(case).endings())
     return [
         iter(cures.cured(case, entry, matching.culprits(entry, sites(case)))),
-        *(edit(case) for edit in edits),
-        simplify.dtypes(case),
+        *(edit(case) for edit in simplify.EDITS),
         map(pruned, cuts),
     ]
 

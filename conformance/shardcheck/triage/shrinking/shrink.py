@@ -11,7 +11,7 @@ from shardcheck.triage.shrinking import simplify
 from shardcheck.triage.shrinking.cuts import Cuts
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case
-from shardcheck_oracles.evaluate import expected_outputs
+from shardcheck_oracles.evaluate import MAX_ITERATIONS, case_values
 from shardcheck_oracles.infer import case_types
 from shardcheck_oracles.outcome import Outcome
 from shardcheck_oracles.program import Step
@@ -19,6 +19,8 @@ from shardcheck_oracles.rewrite import pruned, renumbered
 from shardcheck_oracles.tensor import InvalidCaseError, require
 
 Edit = Callable[[Case], Iterator[Case]]
+_FEW_TRIPS = 32
+"""Many a cut leaves a loop endless, and the oracle takes seconds to reach its usual limit."""
 
 
 def _effort(case: Case) -> tuple[int, int]:
@@ -31,12 +33,12 @@ def _results_within(step: Step) -> set[int]:
     return {value for each in (step, *inner) for value in each.results}
 
 
-def is_valid(case: Case) -> bool:
+def is_valid(case: Case, most_trips: int = MAX_ITERATIONS) -> bool:
     try:
         case_types(case)
         if case.execution in ("stepwise", "shardy_ops"):
             _require_fixed_layouts(case)
-        expected_outputs(case)
+        case_values(case, most_trips=most_trips)
     except InvalidCaseError:
         return False
     return True
@@ -68,6 +70,7 @@ class Shrinker:
         self._may_adopt, self._deadline = may_adopt, deadline
         self.is_done: Callable[[], bool] = lambda: False
         self.reproduced = False
+        self._most_trips = _FEW_TRIPS if is_valid(case, _FEW_TRIPS) else MAX_ITERATIONS
         self._tried = {renumbered(case).id}
 
     @property
@@ -77,7 +80,7 @@ class Shrinker:
 
     def _adopts(self, candidate: Case) -> bool:
         name = renumbered(candidate).id
-        if name in self._tried or not is_valid(candidate):
+        if name in self._tried or not is_valid(candidate, self._most_trips):
             return False
         self._tried.add(name)
         outcome = self.attempt(candidate)
