@@ -2,9 +2,7 @@
 
 from pathlib import Path
 
-from shardcheck.triage.gpu_faults import GPU_FAULTS
-from shardcheck.triage.known_faults import KNOWN_FAULTS
-
+from shardcheck.triage.catalogue.entries import ENTRIES, SHARED_CAUSES
 from shardcheck_oracles.laws import LAWS
 
 
@@ -20,7 +18,7 @@ def _named(fault):
 def pages():
     shared = (
         (*_named(f), "both" if "gpu" in f.compilers else "CPU", f.report)
-        for f in KNOWN_FAULTS
+        for f in ENTRIES.values()
         if "cpu" in f.compilers
     )
     own = (
@@ -29,12 +27,19 @@ def pages():
             f.check or ", ".join(f"`{name}`" for name in f.passes),
             f.option and f"`{f.option}`",
         )
-        for f in GPU_FAULTS
+        for f in ENTRIES.values()
+        if "cpu" not in f.compilers
+    )
+    causes = (
+        (text, ", ".join(f"`{f.id}`" for f in ENTRIES.values() if f.cause == name))
+        for name, text in SHARED_CAUSES.items()
     )
     faults = (
         _table(("Id", "Fault", "JAX", "Compilers", "Report"), *shared)
         + "\n## Faults of the GPU compiler alone\n\n"
         + _table(("Id", "Fault", "JAX", "Pass or check", "Needs"), *own)
+        + "\n## Causes that show in several ways\n\n"
+        + _table(("Cause", "Entries"), *causes)
     )
     laws = ((f"`{law.name}`", f"`{law.summary}`", ", ".join(law.routes)) for law in LAWS.values())
     endings = {

@@ -16,6 +16,7 @@ from shardcheck_oracles.outcome import Buffers, Mismatch, Observation, Outcome, 
 from shardcheck_oracles.tensor import Array, Ints, TensorType, cut, require, widen
 
 _PLACES_KEPT = 256
+NOTHING_JUDGED = "no element is judged: the spec or its error bound allows any value"
 COLLAPSED = "both sides compiled to the same communication"
 
 
@@ -138,9 +139,7 @@ def _judge_side(case: Case, wanted: Sequence[Value], seen: Observation) -> Outco
         return Outcome("mismatch", broken)
     filled = [value for value in wanted if value.array.size]
     if filled and all(np.isinf(value.spread).all() for value in filled):
-        return Outcome(
-            "inconclusive", "no element is judged: the spec or its error bound allows any value"
-        )
+        return Outcome("inconclusive", NOTHING_JUDGED)
     return Outcome("pass")
 
 

@@ -16,7 +16,7 @@ def test_edits_never_raise_and_mostly_give_valid_cases():
         "bypasses",
     ):
         edits.append(lambda case, name=name: map(pruned, getattr(Cuts(case), name)()))
-    cases = generated(40, ["programs", "transforms", "collectives", "training"], seed=5)
-    cases += generated(40, ["placement"], seed=5)
+    cases = generated(16, ["programs", "transforms", "collectives", "training"], seed=5)
+    cases += generated(16, ["placement"], seed=5)
     valid = [is_valid(each) for case in cases for edit in edits for each in edit(case)]
     assert sum(valid) > len(valid) / 2

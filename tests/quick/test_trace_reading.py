@@ -60,7 +60,7 @@ def test_one_ranks_file_is_enough_and_guesses_are_labelled():
         (MERGED.replace("bcast 5e1 1", "bcast 5e1 9"), "no rank 9"),
         (MERGED.replace("0 allGather 2 2", "0 allGather 2"), "cannot have 1 arguments"),
         ("0 send 1 2 3\n1 recv 0 2 3", "could be peer, tag and count"),
-        (MERGED.replace("bcast 5e1", "bcast 1e30"), "1e30"),
+        (MERGED.replace("bcast 5e1", "bcast 1e30"), "line 3: a count is over the limit"),
         ("99999 barrier", "over the limit"),
     ],
 )

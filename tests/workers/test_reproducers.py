@@ -5,8 +5,6 @@ import pytest
 from shardcheck.backends.backend import DEVICES_FOR_REPRODUCERS, Backend
 from shardcheck.platforms.options import BackendOptions
 from shardcheck.triage.catalogue import entries
-from shardcheck.triage.catalogue.standing import Standings
-from shardcheck.triage.excuses import Excuses
 from support import session_in
 
 ON_CPU = {name: entry for name, entry in entries.ENTRIES.items() if "cpu" in entry.compilers}
@@ -24,14 +22,14 @@ def test_a_reproducer_fails_as_recorded_in_just_its_versions(name, cpu, tmp_path
     is_expected = entry.was_seen_in(cpu.environment.jax)
     if entry.erratic and is_expected:
         pytest.skip("what a stray read or write does is down to chance")
-    standing = Standings().of(entry, cpu.first)
+    session = session_in(tmp_path, cpu)
+    standing = session.ledger.standings.of(entry, cpu.first)
     if standing == "not run":
         pytest.skip("this JAX refuses the reproducer")
-    if is_expected:
-        assert standing == "present"
-        bench = session_in(tmp_path, cpu).investigation(cpu.first).bench
-        assert Excuses(bench, Standings()).met_by(case, [entry])
-    elif standing != "absent":
-        # Once a fault is fixed, its reproducer may get as far as another.
-        _, findings = session_in(tmp_path, cpu).check(cpu.first, case)
-        assert all(each.known not in (None, name) for each in findings)
+    if standing == "absent":
+        assert not is_expected
+        return
+    causes = {entries.ENTRIES[each.known].cause for each in session.check(cpu.first, case)[1]}
+    # Once a fault is fixed, its reproducer may get as far as another.
+    assert standing == "present" or not is_expected
+    assert (entry.cause in causes) == is_expected

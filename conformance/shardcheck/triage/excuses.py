@@ -12,6 +12,7 @@ from shardcheck.triage.catalogue.nodes import Node, nodes
 from shardcheck.triage.catalogue.standing import Standings
 from shardcheck.triage.shrinking.shrink import is_valid
 from shardcheck_oracles.case import Case
+from shardcheck_oracles.judge import NOTHING_JUDGED
 from shardcheck_oracles.outcome import Outcome
 
 
@@ -24,7 +25,7 @@ class Excuses:
         """As a case shrinks, another of its wrong values may come first, such as a NaN."""
         if outcome.verdict != "mismatch":
             return matching.showing_as(outcome, self._entries)
-        wrong = [entry for entry in self._entries if entry.gives_wrong_values]
+        wrong = [e for e in self._entries if e.gives_wrong_values or e.shows_as(outcome)]
         return [entry for entry in wrong if outcome.compiler_pass in ("", *entry.passes)]
 
     def met_by(self, case: Case, entries: Iterable[Entry]) -> list[Suspicion]:
@@ -58,13 +59,19 @@ class Excuses:
         return standing == "present"
 
     def is_cured(
-        self, case: Case, suspicion: Suspicion, attempt: Callable[[Case], Outcome]
+        self, case: Case, outcome: Outcome, suspicion: Suspicion, attempt: Callable[[Case], Outcome]
     ) -> bool:
-        """An error with no workaround must go away with its steps, as the remains then show."""
+        """An error that names its check must go away with its steps, as the remains then show."""
         if not suspicion.entry.gives_wrong_values and suspicion.entry.distinctive:
             return True
+
+        def is_well(cured: Case) -> bool:
+            after = attempt(cured)
+            ran_to_its_end = after.detail == NOTHING_JUDGED and outcome.verdict != "mismatch"
+            return after.verdict == "pass" or ran_to_its_end
+
         return all(
-            cured != case and is_valid(cured) and attempt(cured).verdict == "pass"
+            cured != case and is_valid(cured) and is_well(cured)
             for cured in cures.cured(case, *suspicion)
         )
 

@@ -164,7 +164,7 @@ class Investigation:
     def _matched(self, shrinker: Shrinker, suspects: Suspects) -> Suspicion | None:
         case, outcome, excuses = shrinker.case, shrinker.outcome, self._excuses
         for suspicion in suspects.showing():
-            is_cured = excuses.is_cured(case, suspicion, shrinker.attempt)
+            is_cured = excuses.is_cured(case, outcome, suspicion, shrinker.attempt)
             if is_cured and excuses.stock_has(suspicion.entry, case, outcome):
                 return suspicion
         return None
