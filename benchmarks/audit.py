@@ -40,7 +40,7 @@ def on_cpu(case, text):
 
 def plain(text, count):
     """StableHLO cannot take the shardings of a partitioned module, nor groups that name a mesh."""
-    from shardcheck.hlo.text import replica_groups
+    from shardcheck.hlo.shardings import replica_groups
 
     def listed(match):
         groups = (",".join(map(str, group)) for group in replica_groups(match[0], count))

@@ -83,3 +83,8 @@ class Stored(Struct, frozen=True, tag="stored"):
 
 
 Data = Scattered | Counting | Stored
+
+
+def filler(type_: TensorType) -> Data:
+    """Small, positive values that the type holds exactly."""
+    return Scattered(0, int(type_.dtype != "bool"), min(7, type_.traits.capacity))

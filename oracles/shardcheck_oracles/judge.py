@@ -25,7 +25,7 @@ def differs(found: Array, wanted: Array, slack: Array | None) -> Array:
     same = (found == wanted) | ((found != found) & (wanted != wanted))
     if slack is not None:
         same = same | ((slack > 0) & (abs(found * 1.0 - wanted) <= slack)) | (slack == np.inf)
-    return np.asarray(~same)
+    return np.asarray(np.logical_not(same))
 
 
 def is_bitwise(case: Case) -> bool:

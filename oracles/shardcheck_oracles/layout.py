@@ -4,6 +4,7 @@ import math
 from functools import lru_cache
 
 import numpy as np
+from msgspec.structs import replace
 
 from shardcheck_oracles.mesh import Axes, AxisRef, Mesh, Sharding
 from shardcheck_oracles.tensor import Array, Ints
@@ -55,3 +56,12 @@ def windows(shape: Ints, sharding: Sharding, mesh: Mesh) -> list[Window]:
 
 def describe_position(mesh: Mesh, position: int) -> str:
     return ", ".join(f"{name}={indices(mesh, (name,))[position]}" for name in mesh.names)
+
+
+def evened(sharding: Sharding | None, shape: Ints, mesh: Mesh) -> Sharding:
+    """As much of a sharding as an input or output of this shape can have."""
+    if sharding is None or len(sharding.dims) != len(shape):
+        return Sharding.replicated(len(shape))
+    triples = zip(sharding.dims, shape, sharding.counts(mesh), strict=True)
+    dims = tuple(axes if size % count == 0 else () for axes, size, count in triples)
+    return replace(sharding, dims=dims, open_dims=(), priorities=())

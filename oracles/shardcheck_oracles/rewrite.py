@@ -7,11 +7,12 @@ from msgspec.structs import replace
 
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case, Input
-from shardcheck_oracles.data import Stored
+from shardcheck_oracles.data import Data, Stored
 from shardcheck_oracles.evaluate import input_value
 from shardcheck_oracles.infer import case_types
 from shardcheck_oracles.mesh import Axis, Mesh, Sharding
 from shardcheck_oracles.program import Program, Step
+from shardcheck_oracles.tensor import TensorType
 
 T = TypeVar("T")
 
@@ -228,3 +229,27 @@ def annotated_values(case: Case) -> Iterator[tuple[int, Sharding]]:
         yield from ((v, s) for v, s in zip(step.results, step.shardings, strict=False) if s)
         if isinstance(step.op, ops.ShardMap):
             yield from zip(step.operands, step.op.in_specs, strict=True)
+
+
+def retyped(
+    case: Case,
+    change: Callable[[TensorType], TensorType],
+    convert: Callable[[Data, TensorType, TensorType], Data],
+) -> Case:
+    """Changes each type that the case spells out. `convert` takes data from one type to another."""
+
+    def changed(step: Step) -> Step:
+        op = step.op
+        if isinstance(op, ops.Constant):
+            op = ops.Constant(change(op.type), convert(op.data, op.type, change(op.type)))
+        elif isinstance(op, ops.Iota):
+            op = replace(op, type=change(op.type))
+        elif isinstance(op, ops.Convert | ops.DotGeneral | ops.Convolution):
+            op = replace(op, dtype=change(TensorType(op.dtype, ())).dtype)
+        return replace(step, op=op)
+
+    inputs = tuple(
+        replace(i, type=change(i.type), data=convert(i.data, i.type, change(i.type)))
+        for i in case.inputs
+    )
+    return replace(map_steps(case, changed), inputs=inputs)

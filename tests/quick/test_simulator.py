@@ -3,7 +3,8 @@ import pytest
 from msgspec.structs import replace
 
 from shardcheck.hlo.reader import ModuleReader
-from shardcheck.hlo.text import elements, replica_groups
+from shardcheck.hlo.shardings import replica_groups
+from shardcheck.hlo.text import elements
 from shardcheck.hunt.packing import Packer
 from shardcheck.simulation.limits import is_beyond_simulator
 from shardcheck.simulation.machine import SimulatorError, simulate

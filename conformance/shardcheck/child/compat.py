@@ -4,7 +4,6 @@ Functions that a case needs are copied into its `repro.py`, so they import only 
 """
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -217,24 +216,6 @@ def hlo_text(proto: bytes) -> str:
     from jaxlib import _hlo
 
     return module_text(_hlo.HloModule.from_serialized_hlo_module_proto(proto))
-
-
-def edited_module(proto: bytes, text: str) -> bytes:
-    """Parses the edited text of a module, and keeps the shardings that text leaves out."""
-
-    def varint(start: int) -> tuple[int, int]:
-        end = next(i for i in itertools.count(start) if proto[i] < 128) + 1
-        return sum((byte & 127) << 7 * i for i, byte in enumerate(proto[start:end])), end
-
-    edited, position = parse_hlo(text).as_serialized_hlo_module_proto(), 0
-    while position < len(proto):
-        key, after_key = varint(position)
-        length, end = varint(after_key)
-        end += length if key & 7 == 2 else 0
-        if key >> 3 in (12, 14):  # HloModuleProto's spmd_output_sharding and parameter shardings.
-            edited += proto[position:end]
-        position = end
-    return bytes(edited)
 
 
 def keep_gloo_on_loopback() -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from shardcheck.child import compat, execute
-from shardcheck.planting import faults, regressions, surgery
+from shardcheck.planting import faults, protos, regressions, surgery
 from shardcheck.platforms.options import BackendOptions, Regression
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.compiling import Options
@@ -37,7 +37,10 @@ def _in_modules(edit: surgery.Edit, reset: Callable[[], object] = bool) -> None:
     def transform(proto: bytes) -> bytes | None:
         reset()
         text = surgery.operated(compat.hlo_text(proto), devices, edit) if devices else None
-        return compat.edited_module(proto, text) if text else None
+        if not text:
+            return None
+        edited: bytes = compat.parse_hlo(text).as_serialized_hlo_module_proto()
+        return edited + protos.sharding_fields(proto)
 
     jax.stages.Lowered.compile = compile_noting_devices
     _KEPT.enter_context(compat.transforming_modules(transform, "shardcheck-planted"))

@@ -2,7 +2,8 @@
 
 import re
 
-from shardcheck.hlo.text import Instruction, elements, replica_groups
+from shardcheck.hlo.shardings import replica_groups
+from shardcheck.hlo.text import Instruction, elements
 from shardcheck_oracles.tensor import Ints
 
 OPCODES = (

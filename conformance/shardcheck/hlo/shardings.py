@@ -4,10 +4,13 @@ import math
 import re
 from functools import lru_cache
 
+import numpy as np
+
 from shardcheck.hlo.text import device_iota, integers
+from shardcheck_oracles import layout
 from shardcheck_oracles.mesh import Axes, Axis, Mesh, Sharding, SubAxis
 from shardcheck_oracles.scope import MAX_DEVICES
-from shardcheck_oracles.tensor import InvalidCaseError, require
+from shardcheck_oracles.tensor import Ints, InvalidCaseError, require
 
 MANUAL = "manual"
 """The name of the axis along which a tiled sharding is manual."""
@@ -83,7 +86,7 @@ def shardy_shardings(text: str, meshes: dict[str, Mesh]) -> list[Sharding | None
     return found
 
 
-def manual_axes(text: str) -> Axes:
+def named_axes(text: str) -> Axes:
     return _axes(_quoted(text))
 
 
@@ -116,3 +119,18 @@ def hlo_shardings(text: str, ranks: list[int]) -> list[Sharding | None]:
     if ranks and len(leaves) != len(ranks):
         raise InvalidCaseError(f"it has {len(leaves)} shardings for {len(ranks)} arrays")
     return [_leaf(leaf, rank) for leaf, rank in zip(leaves, ranks, strict=False)]
+
+
+@lru_cache(maxsize=1024)
+def replica_groups(text: str, devices: int) -> tuple[Ints, ...]:
+    """Reads `{{0,1},{2,3}}`, `[2,2]<=[2,2]T(1,0)` and `mesh['x'=2,'y'=2] {'y'}`."""
+    if text.startswith("["):
+        shape, _, order = text.partition("<=")
+        return tuple(map(tuple, np.reshape(device_iota(order), integers(shape)).tolist()))
+    if text.startswith("mesh"):
+        declared, _, used = text.rpartition("{")
+        mesh = named_mesh(declared)
+        groups = layout.groups(mesh, named_axes(used))
+        return tuple(tuple(mesh.devices[place] for place in group) for group in groups)
+    listed = tuple(map(integers, re.findall(r"\{([\d, ]+)\}", text)))
+    return listed or (tuple(range(devices)),)

@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardcheck_oracles import layout
-from shardcheck_oracles.mesh import Axis, AxisRef, Mesh, SubAxis
 from shardcheck_oracles.tensor import DTYPES, DType, Ints, TensorType
 
 
@@ -123,23 +121,3 @@ def device_iota(text: str) -> Ints:
     dims = integers(shape)
     grid = np.arange(np.prod(dims, dtype=int)).reshape(dims)
     return tuple(grid.transpose(integers(order) or range(len(dims))).reshape(-1).tolist())
-
-
-@lru_cache(maxsize=1024)
-def replica_groups(text: str, devices: int) -> tuple[Ints, ...]:
-    """Reads `{{0,1},{2,3}}`, `[2,2]<=[2,2]T(1,0)` and `mesh['x'=2,'y'=2] {'y'}`."""
-    if text.startswith("["):
-        shape, _, order = text.partition("<=")
-        return tuple(map(tuple, np.reshape(device_iota(order), integers(shape)).tolist()))
-    if text.startswith("mesh"):
-        declared, _, used = text.rpartition("{")
-        mesh = Mesh.over(Axis(n, int(size)) for n, size in re.findall(r"'([^']*)'=(\d+)", declared))
-        order = declared.partition("device_ids=")[2]
-        ids = device_iota(order) if "[" in order else integers(order) or mesh.devices
-        axes: list[AxisRef] = [
-            SubAxis(name, int(pre), int(size)) if pre else name
-            for name, pre, size in re.findall(r"'([^']*)'(?::\((\d+)\)(\d+))?", used)
-        ]
-        return tuple(tuple(ids[i] for i in group) for group in layout.groups(mesh, tuple(axes)))
-    listed = tuple(map(integers, re.findall(r"\{([\d, ]+)\}", text)))
-    return listed or (tuple(range(devices)),)

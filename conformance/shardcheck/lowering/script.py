@@ -1,6 +1,7 @@
 """`repro.py`: a case's own source, the helpers that it calls, its data and its right answer."""
 
 import ast
+import inspect
 from functools import cache
 from importlib import resources
 
@@ -39,9 +40,8 @@ for _ in range({repeats}):
         wide = complex if np.iscomplexobj(value) else object if value.dtype.kind in "iu" else float
         found, right = (np.asarray(x, wide) for x in (sum(p.astype(wide) for p in parts), value))
         with np.errstate(invalid="ignore"):
-            close = (abs(found - right) <= slack) | (slack == np.inf)
-        fine = (found == right) | ((found != found) & (right != right)) | close
-        if not np.all(fine){bitwise}:
+            wrong = differs(found, right, slack)
+        if np.any(wrong){bitwise}:
             print(f"output {{output}} on devices {{devices}} is", found, "not", right, sep="\\n")
             sys.exit(1)
 """
@@ -75,8 +75,11 @@ _SECONDS = 120
 @cache
 def _helpers() -> dict[str, ast.FunctionDef]:
     found: dict[str, ast.FunctionDef] = {}
-    for name in ("compat.py", "runtime.py", "absent.py"):
-        source = resources.files("shardcheck").joinpath("child", name).read_text("utf-8")
+    child = resources.files("shardcheck") / "child"
+    sources = [
+        (child / name).read_text("utf-8") for name in ("compat.py", "runtime.py", "absent.py")
+    ]
+    for source in (*sources, inspect.getsource(judge.differs)):
         tree = ast.parse(source)
         for node in ast.walk(tree):
             if isinstance(node, ast.FunctionDef):
@@ -99,13 +102,13 @@ def _side_source(case: Case, environment: Environment, *, may_only_compile: bool
     inputs = "".join(f"    {array_source(given.content(case.mesh))},\n" for given in case.inputs)
     wanted = "".join(
         f"    ({output}, {devices}, {array_source(part.array)}, "
-        f"{0 if part.slack is None else array_source(part.slack)}),\n"
+        f"{None if part.slack is None else array_source(part.slack)}),\n"
         for output, value in enumerate(
             expected_outputs(case, kinds.platform_of(environment).accuracy)
         )
         for devices, part in judge.claims(case, output, value)
     )
-    bitwise = _OTHER_BITS * judge.is_bitwise(case)
+    bitwise = _OTHER_BITS if judge.is_bitwise(case) else ""
     check = _CHECK.format(repeats=case.repeats, bitwise=bitwise)
     if may_only_compile:
         check = _RUN_OR_COMPILE + _CHECK.format(

@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from shardcheck.hlo.text import Instruction, instruction, replica_groups
+from shardcheck.hlo.shardings import replica_groups
+from shardcheck.hlo.text import Instruction, instruction
 from shardcheck_oracles.tensor import Ints, TensorType
 
 

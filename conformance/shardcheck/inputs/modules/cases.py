@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from shardcheck.inputs.folding import folded
 from shardcheck.inputs.modules import fallback, values
-from shardcheck.inputs.modules.module import Module, inferred_shardings, read_module, with_even_ends
+from shardcheck.inputs.modules.module import Module, read_module, with_even_ends
 from shardcheck.inputs.modules.scaling import scaled_down
 from shardcheck.inputs.workload import Context, Workload
 from shardcheck_oracles import ops
@@ -17,6 +17,7 @@ from shardcheck_oracles.bounds import magnitude
 from shardcheck_oracles.case import Case, Input
 from shardcheck_oracles.data import Counting, Stored
 from shardcheck_oracles.evaluate import expected_outputs
+from shardcheck_oracles.guessing import Guesser
 from shardcheck_oracles.infer import case_types, program_types
 from shardcheck_oracles.mesh import Sharding
 from shardcheck_oracles.outcome import Witness
@@ -73,7 +74,7 @@ def fitted(case: Case, context: Context) -> Case | None:
 
 
 def _instructions(module: Module, context: Context) -> Iterator[Case]:
-    known = inferred_shardings(module.case, module.types)
+    known = Guesser(module.case, module.types, only_even=True).from_operands()
     constants = {
         s.results[0]: s for s in module.case.program.walk() if isinstance(s.op, ops.Constant)
     }

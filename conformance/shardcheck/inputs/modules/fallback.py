@@ -12,10 +12,10 @@ from shardcheck.inputs.modules.importer import Lacking
 from shardcheck.inputs.modules.module import Module
 from shardcheck.inputs.workload import Context
 from shardcheck.protocol import calls
-from shardcheck.triage.shrinking.cuts import evened, filler
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case, Input
-from shardcheck_oracles.data import Stored
+from shardcheck_oracles.data import Stored, filler
+from shardcheck_oracles.layout import evened
 from shardcheck_oracles.mesh import Axis, Mesh, Sharding
 from shardcheck_oracles.program import Program, Step
 from shardcheck_oracles.rewrite import on_one_device

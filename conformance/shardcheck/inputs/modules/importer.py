@@ -12,7 +12,7 @@ from shardcheck.hlo.reader import Body, Held, ModuleReader
 from shardcheck.hlo.shardings import (
     MANUAL,
     hlo_shardings,
-    manual_axes,
+    named_axes,
     shardy_meshes,
     shardy_shardings,
 )
@@ -233,7 +233,7 @@ def _manual_axes(i: Instruction, spec: Sharding | None, module: Importer) -> Sha
     if spec is None or spec.mesh is None:
         return None
     listed = _frontend(i, "xla.sdy.manual_axes")
-    axes = manual_axes(listed) if listed else (MANUAL,)
+    axes = named_axes(listed) if listed else (MANUAL,)
     return Sharding((spec.mesh.ordered(axes),), mesh=spec.mesh)
 
 

@@ -1,7 +1,5 @@
 """A module as one case at its true size, with the shardings that its values probably have."""
 
-import contextlib
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -9,14 +7,14 @@ from msgspec.structs import replace
 from shardcheck.errors import UsageError
 from shardcheck.hlo.text import UnreadableError
 from shardcheck.inputs.modules import meshing
-from shardcheck.inputs.modules.dimensions import Product, relations
 from shardcheck.inputs.modules.importer import Importer, has_global_collectives
-from shardcheck.triage.shrinking.cuts import evened
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case, Input
 from shardcheck_oracles.data import Counting
+from shardcheck_oracles.guessing import Guesser
 from shardcheck_oracles.infer import Types, program_types
-from shardcheck_oracles.mesh import Axes, Mesh, Sharding
+from shardcheck_oracles.layout import evened
+from shardcheck_oracles.mesh import Mesh, Sharding
 from shardcheck_oracles.program import Program, Step
 from shardcheck_oracles.rewrite import without_dead_steps
 from shardcheck_oracles.tensor import InvalidCaseError
@@ -66,52 +64,9 @@ def _read(importer: Importer) -> Module:
         Case("module", "whole", mesh, inputs, without_dead_steps(program), ())
     )
     types = program_types(case, limited=False)
-    known = inferred_shardings(case, types)
+    known = Guesser(case, types, only_even=True).from_operands()
     outputs = tuple(evened(known.get(v), types[v].shape, case.mesh) for v in case.program.returns)
     return Module(replace(case, outputs=outputs), types, importer, mesh)
-
-
-def inferred_shardings(case: Case, types: Types) -> Mapping[int, Sharding]:
-    """Where there is no annotation, each dimension takes the axes of its operand's."""
-    known = {v: given.sharding for v, given in zip(case.program.params, case.inputs, strict=True)}
-
-    def visit(program: Program) -> None:
-        for step in program.steps:
-            if isinstance(step.op, ops.ShardMap):
-                known.update(zip(step.results, step.op.out_specs, strict=True))
-                continue
-            for region in step.regions if not isinstance(step.op, ops.Fold) else ():
-                pairs = zip(reversed(region.params), reversed(step.operands), strict=False)
-                known.update(
-                    {param: known[operand] for param, operand in pairs if operand in known}
-                )
-                visit(region)
-            dims: dict[int, list[Axes]] = {
-                value: [()] * types[value].rank for value in step.results
-            }
-            for relation in relations(step, types, case.mesh):
-                tied = (
-                    [relation.before[0], relation.after[0]]
-                    if isinstance(relation, Product)
-                    else relation.dims
-                )
-                axes = next(
-                    (known[v].dims[d] for v, d in tied if v in known and known[v].dims[d]), ()
-                )
-                for value, dim in tied:
-                    with contextlib.suppress(KeyError):
-                        unused = not set(axes) & {axis for each in dims[value] for axis in each}
-                        if (
-                            unused
-                            and axes
-                            and types[value].shape[dim] % case.mesh.extent(axes) == 0
-                        ):
-                            dims[value][dim] = axes
-            for index, value in enumerate(step.results):
-                known[value] = step.sharding(index) or Sharding(tuple(dims[value]))
-
-    visit(case.program)
-    return known
 
 
 def with_even_ends(case: Case) -> Case:

@@ -8,10 +8,10 @@ import numpy as np
 from msgspec.structs import replace
 from scipy import optimize, sparse
 
-from shardcheck.inputs.modules.dimensions import SMALL, Dim, Product, Tie, relations
 from shardcheck_generators.basics import prime_factors
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case
+from shardcheck_oracles.dimensions import SMALL, Dim, Product, Tie, relations
 from shardcheck_oracles.infer import Types, program_types
 from shardcheck_oracles.ops.base import others
 from shardcheck_oracles.program import Step

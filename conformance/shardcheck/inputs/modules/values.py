@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from shardcheck_oracles import ops
-from shardcheck_oracles.case import Case, Input
+from shardcheck_oracles.case import Case
 from shardcheck_oracles.data import Data, Scattered, Stored
 from shardcheck_oracles.infer import Types, program_types
 from shardcheck_oracles.ops.base import Movement
 from shardcheck_oracles.program import Program, Step
-from shardcheck_oracles.rewrite import map_steps
+from shardcheck_oracles.rewrite import retyped
 from shardcheck_oracles.tensor import NUMPY, DType, TensorType
 
 _FRACTION_BITS = 16
@@ -123,23 +123,12 @@ def promoted(case: Case, to: DType) -> Case:
     def new(dtype: DType) -> DType:
         return wide.get(TensorType(dtype, ()).traits.kind, dtype)
 
-    def widened(data: Data, type_: TensorType) -> Data:
+    def converted(data: Data, old: TensorType, wider: TensorType) -> Data:
         if not isinstance(data, Stored):
             return data
-        one = len(data.content) == NUMPY[type_.dtype].itemsize
-        return Stored.of(
-            data.array(type_.shaped(()) if one else type_).astype(NUMPY[new(type_.dtype)])
-        )
-
-    def changed(step: Step) -> Step:
-        op = step.op
-        if isinstance(op, ops.Constant):
-            op = ops.Constant(op.type.typed(new(op.type.dtype)), widened(op.data, op.type))
-        elif isinstance(op, ops.Iota):
-            op = replace(op, type=op.type.typed(new(op.type.dtype)))
-        elif isinstance(op, ops.Convert | ops.DotGeneral | ops.Convolution):
-            op = replace(op, dtype=new(op.dtype))
-        return replace(step, op=op)
+        is_one_value = len(data.content) == NUMPY[old.dtype].itemsize
+        array = data.array(old.shaped(()) if is_one_value else old)
+        return Stored.of(array.astype(NUMPY[wider.dtype]))
 
     def around_bitcasts(program: Program) -> Program:
         steps: list[Step] = []
@@ -155,8 +144,5 @@ def promoted(case: Case, to: DType) -> Case:
                 steps.append(replace(step, regions=tuple(map(around_bitcasts, step.regions))))
         return replace(program, steps=tuple(steps))
 
-    inputs = tuple(
-        Input(i.type.typed(new(i.type.dtype)), widened(i.data, i.type), i.sharding)
-        for i in case.inputs
-    )
-    return replace(case, inputs=inputs, program=around_bitcasts(map_steps(case, changed).program))
+    widened = retyped(case, lambda type_: type_.typed(new(type_.dtype)), converted)
+    return replace(widened, program=around_bitcasts(widened.program))

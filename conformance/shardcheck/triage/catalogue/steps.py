@@ -375,6 +375,10 @@ def reduces_bitwise(site: Site) -> bool:
     )
 
 
+def needs_a_collective_that_cpu_lacks(site: Site) -> bool:
+    return reduces_bitwise(site) or isinstance(site.op, ops.RaggedAllToAll)
+
+
 def one_of_unlike_windows(site: Site) -> bool:
     kinds = {
         step.op.kind

@@ -10,31 +10,20 @@ from msgspec.structs import replace
 from shardcheck_oracles import ops
 from shardcheck_oracles.bounds import Value
 from shardcheck_oracles.case import Case, Input
-from shardcheck_oracles.data import Data, Scattered, Stored
+from shardcheck_oracles.data import Stored, filler
 from shardcheck_oracles.evaluate import case_values
+from shardcheck_oracles.guessing import Guesser
 from shardcheck_oracles.infer import case_types
-from shardcheck_oracles.mesh import Mesh, Sharding
+from shardcheck_oracles.layout import evened
+from shardcheck_oracles.mesh import Sharding
 from shardcheck_oracles.program import Program, Step
 from shardcheck_oracles.rewrite import map_steps, picked, pruned, variants, with_item
 from shardcheck_oracles.tensor import Ints, TensorType
 
 
-def filler(type_: TensorType) -> Data:
-    return Scattered(0, int(type_.dtype != "bool"), min(7, type_.traits.capacity))
-
-
 def _splits(sharding: Sharding) -> Sharding:
     """How it splits the dimensions, without its partial sums."""
     return Sharding(sharding.dims, mesh=sharding.mesh)
-
-
-def evened(sharding: Sharding | None, shape: Ints, mesh: Mesh) -> Sharding:
-    """As much of a sharding as an input or output of this shape can have."""
-    if sharding is None or len(sharding.dims) != len(shape):
-        return Sharding.replicated(len(shape))
-    triples = zip(sharding.dims, shape, sharding.counts(mesh), strict=True)
-    dims = tuple(axes if size % count == 0 else () for axes, size, count in triples)
-    return replace(sharding, dims=dims, open_dims=(), priorities=())
 
 
 class Cuts:
@@ -51,24 +40,8 @@ class Cuts:
     @cached_property
     def guesses(self) -> list[dict[int, Sharding]]:
         """Where propagation may have put each value: like its operands, or like its users."""
-        given = dict(zip(self.program.params, (i.sharding for i in self.case.inputs), strict=True))
-        for step in self.program.steps:
-            if isinstance(step.op, ops.ShardMap):
-                given |= zip(step.results, step.op.out_specs, strict=True)
-            given |= {v: s for v, s in zip(step.results, step.shardings, strict=False) if s}
-        forward = dict(given)
-        backward = dict(zip(self.program.returns, self.case.outputs, strict=True)) | given
-        links = [
-            (result, operand)
-            for step in self.program.steps
-            for result in step.results
-            for operand in step.operands
-            if self.types[result].rank == self.types[operand].rank
-        ]
-        for known, pairs in ((forward, links), (backward, [pair[::-1] for pair in links[::-1]])):
-            for target, source in pairs:
-                if source in known:
-                    known.setdefault(target, _splits(known[source]))
+        guesser = Guesser(self.case, self.types, only_even=False)
+        forward, backward = guesser.from_operands(), guesser.from_users()
         return [backward | forward, forward | backward]
 
     def _returning(self, case: Case, values: Sequence[int], guess: dict[int, Sharding]) -> Case:

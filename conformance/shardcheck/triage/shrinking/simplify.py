@@ -6,17 +6,18 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from shardcheck.triage.shrinking.cuts import evened, filler
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case, Input
-from shardcheck_oracles.data import Counting, Data, Scattered, Stored
+from shardcheck_oracles.data import Counting, Data, Scattered, Stored, filler
 from shardcheck_oracles.infer import case_types, program_types
+from shardcheck_oracles.layout import evened
 from shardcheck_oracles.mesh import Mesh, Sharding
 from shardcheck_oracles.program import Program, Step
 from shardcheck_oracles.rewrite import (
     annotated_values,
     map_shardings,
     map_steps,
+    retyped,
     variants,
     with_item,
 )
@@ -136,28 +137,14 @@ def _retyped_data(data: Data, old: TensorType, new: TensorType) -> Data:
     return data
 
 
-def _retyped(case: Case, change: Callable[[TensorType], TensorType]) -> Case:
-    def changed(step: Step) -> Step:
-        op = step.op
-        if isinstance(op, ops.Constant):
-            op = ops.Constant(change(op.type), _retyped_data(op.data, op.type, change(op.type)))
-        elif isinstance(op, ops.Iota):
-            op = replace(op, type=change(op.type))
-        elif isinstance(op, ops.Convert | ops.DotGeneral | ops.Convolution):
-            op = replace(op, dtype=change(TensorType(op.dtype, ())).dtype)
-        return replace(step, op=op)
-
-    inputs = tuple(
-        replace(i, type=change(i.type), data=_retyped_data(i.data, i.type, change(i.type)))
-        for i in case.inputs
-    )
-    return replace(map_steps(case, changed), inputs=inputs)
+def _with_plain_type(case: Case, old: DType) -> Case:
+    new: DType = "f32" if TensorType(old, ()).traits.rounds else "s32"
+    return retyped(case, lambda t: t.typed(new) if t.dtype == old else t, _retyped_data)
 
 
 def dtypes(case: Case) -> Iterator[Case]:
     for old in sorted({given.type.dtype for given in case.inputs} - {"f32", "s32"}):
-        new: DType = "f32" if TensorType(old, ()).traits.rounds else "s32"
-        yield _retyped(case, lambda t: t.typed(new) if t.dtype == old else t)  # noqa: B023
+        yield _with_plain_type(case, old)
 
 
 def _resized(case: Case, mapping: Mapping[int, int]) -> Case:
@@ -169,7 +156,7 @@ def _resized(case: Case, mapping: Mapping[int, int]) -> Case:
         op = replace(step.op, **{name: sizes(value) for name, value in fields.items() if value})
         return replace(step, op=op)
 
-    return map_steps(_retyped(case, lambda t: t.shaped(sizes(t.shape))), changed)
+    return map_steps(retyped(case, lambda t: t.shaped(sizes(t.shape)), _retyped_data), changed)
 
 
 def shapes(case: Case) -> Iterator[Case]:
