@@ -3,12 +3,9 @@
 import math
 
 from shardcheck.hlo import attributes
-from shardcheck.triage.catalogue.nodes import Node, Slide, slides
+from shardcheck.triage.catalogue.nodes import Node
+from shardcheck.triage.catalogue.windows import Slide, per_shard, slides
 from shardcheck_oracles.tensor import Ints
-
-
-def _per_shard(size: int, shards: int) -> int:
-    return -(-size // shards)
 
 
 def has_a_single_window(node: Node) -> bool:
@@ -16,13 +13,36 @@ def has_a_single_window(node: Node) -> bool:
     return any(slide.positions == 1 for slide in slides(node))
 
 
-def shifts_a_single_window(node: Node) -> bool:
-    return any(slide.positions == 1 and slide.window.low for slide in slides(node))
+def _is_shifted_alone(slide: Slide) -> bool:
+    return slide.positions == 1 and slide.window.low != 0
 
 
-def dilates_a_split_dimension(node: Node) -> bool:
+def strides_to_a_single_element(node: Node) -> bool:
+    """A stride of 2 has not been seen to go wrong, nor a range of several elements."""
+    return any(
+        _is_shifted_alone(slide)
+        and slide.window.stride > 2
+        and slide.size + slide.window.low + slide.window.high == 1
+        for slide in slides(node)
+    )
+
+
+def pads_ahead_of_a_single_window(node: Node) -> bool:
+    """A slice without a stride is partitioned in another way."""
+    return node.opcode != "slice" and any(
+        _is_shifted_alone(slide) and (slide.is_padded_and_sliced or slide.window.stride > 1)
+        for slide in slides(node)
+    )
+
+
+def dilates_a_whole_operand(node: Node) -> bool:
     """Only whole dilations are padded ahead, and the window keeps the rest of the padding."""
-    return any(slide.window.base_dilation > 1 for slide in slides(node))
+    return any(
+        slide.window.base_dilation > 1
+        and slide.is_padded_and_sliced
+        and slide.leaves_padding_to_the_window
+        for slide in slides(node)
+    )
 
 
 def dilates_and_pads_after(node: Node) -> bool:
@@ -35,30 +55,26 @@ def pads_a_split_dimension(node: Node) -> bool:
     )
 
 
-def _padded_size(slide: Slide) -> int:
-    """How far the last shard that the partitioner keeps reads into the padded operand."""
-    window, shards = slide.window, slide.shards
-    if slide.positions < shards and window.base_dilation == window.window_dilation == 1:
-        useful = _per_shard(slide.size + window.high, max(slide.size, 1))
-        shards = max(useful, slide.positions) if useful < shards else shards
-    last_start = window.stride * (_per_shard(slide.positions, slide.shards) * shards - 1)
-    kept_low = int(math.fmod(window.low, window.base_dilation))
-    return _per_shard(last_start + window.reach - kept_low, window.base_dilation)
-
-
 def pads_to_the_same_size(node: Node) -> bool:
     return any(
-        abs(slide.window.low) >= slide.window.base_dilation and _padded_size(slide) == slide.size
+        slide.is_padded_and_sliced and slide.added_low and slide.padded_size == slide.size
         for slide in slides(node)
     )
 
 
 def keeps_the_shard_shape(node: Node) -> bool:
     """The result's shard is then the operand's own instruction, under another base shape."""
-    return node.opcode in ("slice", "pad") and any(
-        (slide.window.low, slide.window.stride, slide.window.base_dilation) == (0, 1, 1)
-        and _per_shard(slide.positions, slide.shards) == _per_shard(slide.size, slide.shards)
-        for slide in slides(node)
+    if node.opcode not in ("slice", "pad"):
+        return False
+    found, operand = slides(node), node.operands[0]
+    if not found or any(
+        (slide.window.low, slide.window.stride, slide.window.base_dilation) != (0, 1, 1)
+        for slide in found
+    ):
+        return False
+    return operand.is_split and any(
+        list(map(per_shard, operand.shape, shards)) == list(map(per_shard, node.shape, shards))
+        for shards in (operand.shards, node.shards)
     )
 
 
@@ -68,11 +84,24 @@ def selects_from_padded_shards(node: Node) -> bool:
     )
 
 
-def updates_part_of_a_split_dimension(node: Node) -> bool:
+def updates_within_one_shard(node: Node) -> bool:
+    """The partitioner knows that only of a single element, or where the start is a constant."""
     if node.opcode != "dynamic-update-slice":
         return False
-    dims = zip(node.operands[1].shape, node.shape, node.shards, strict=True)
-    return any(part < size and shards > 1 for part, size, shards in dims)
+    update, *starts = node.operands[1:]
+    fits = [
+        part == 1 or (start.opcode == "constant" and part <= per_shard(size, shards))
+        for part, size, shards, start in zip(
+            update.shape, node.shape, node.shards, starts, strict=True
+        )
+        if part < size and shards > 1
+    ]
+    return bool(fits) and all(fits)
+
+
+def splits_a_dynamic_slice(node: Node) -> bool:
+    """Each device then takes its shard with a second dynamic slice."""
+    return node.is_split and any(each.opcode == "dynamic-slice" for each in (node, *node.operands))
 
 
 def combines_across_devices(node: Node) -> bool:

@@ -5,10 +5,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from shardcheck.hlo import attributes
 from shardcheck.hlo.shardings import hlo_shardings
-from shardcheck.hlo.text import Instruction, UnreadableError, computations
-from shardcheck_oracles import ops
+from shardcheck.hlo.text import Instruction, UnreadableError, computations, elements
+from shardcheck_oracles.mesh import Sharding
 from shardcheck_oracles.tensor import Ints, InvalidCaseError
 
 
@@ -36,24 +35,23 @@ class Node(NamedTuple):
         return any(size < count for size, count in zip(self.shape, self.shards, strict=True))
 
 
-class Slide(NamedTuple):
-    """A window that slides along a split dimension. Slices and pads are partitioned as such."""
-
-    window: ops.WindowDim
-    size: int
-    shards: int
-
-    @property
-    def positions(self) -> int:
-        return self.window.positions(self.size)
-
-
-def _shards(i: Instruction, rank: int) -> Ints:
+def _leaves(i: Instruction) -> list[tuple[Ints, Ints]]:
+    """The shape and the shards of each array in the instruction's result."""
+    shardings: list[Sharding | None] = [None] * len(i.types)
     with contextlib.suppress(InvalidCaseError):
-        sharding = hlo_shardings(i.get("sharding"), [type_.rank for type_ in i.types])[0]
-        if sharding and sharding.mesh and len(sharding.dims) == rank:
-            return sharding.counts(sharding.mesh)
-    return (1,) * rank
+        shardings = hlo_shardings(i.get("sharding"), [type_.rank for type_ in i.types])
+    leaves = []
+    for type_, sharding in zip(i.types, shardings, strict=True):
+        shards = (1,) * type_.rank
+        if sharding and sharding.mesh and len(sharding.dims) == type_.rank:
+            shards = sharding.counts(sharding.mesh)
+        leaves.append((type_.shape, shards))
+    return leaves
+
+
+def _unread(user: Instruction) -> Node:
+    """Stands for an operand of a type that the oracle lacks."""
+    return Node(user._replace(opcode="unread"), (), (), ())
 
 
 def nodes(text: str) -> Iterator[Node]:
@@ -62,31 +60,11 @@ def nodes(text: str) -> Iterator[Node]:
         named: dict[str, Node] = {}
         for i in instructions:
             with contextlib.suppress(UnreadableError):
-                shape = i.types[0].shape if i.types else ()
-                operands = tuple(named[name] for name in i.operand_names() if name in named)
-                shards = _shards(i, len(shape)) if shape else ()
-                named[i.name] = Node(i, shape, shards, operands)
-        yield from named.values()
-
-
-def slides(node: Node) -> list[Slide]:
-    """The windows that do something, in the dimensions that the operand or the result splits."""
-    if node.opcode not in ("slice", "pad", "reduce-window", "select-and-scatter", "convolution"):
-        return []
-    operand, op = node.operands[0], attributes.plain_op(node.instruction)
-    places = [(dim, dim) for dim in range(len(node.shape))]
-    windows = list(attributes.window(node.instruction)[0])
-    if isinstance(op, ops.Slice):
-        spans = zip(op.starts, op.limits, op.strides, operand.shape, strict=True)
-        windows = [ops.WindowDim(1, step, -start, end - size) for start, end, step, size in spans]
-    elif isinstance(op, ops.Pad):
-        windows = [ops.WindowDim(1, 1, low, high, between + 1) for low, high, between in op.config]
-    elif node.opcode == "convolution":
-        convolution = attributes.convolution(node.instruction)[0]
-        places = list(zip(convolution.lhs_layout[2:], convolution.result_layout[2:], strict=True))
-    return [
-        Slide(window, operand.shape[source], shards)
-        for window, (source, target) in zip(windows, places, strict=True)
-        for shards in {operand.shards[source], node.shards[target]} - {1}
-        if window != ops.WindowDim()
-    ]
+                names = [] if i.opcode in ("constant", "parameter") else i.operand_names()
+                leaves = _leaves(i) or [((), ())]
+                named[i.name] = Node(i, *leaves[0], tuple(named.get(n, _unread(i)) for n in names))
+                # Recent dumps write `tuple#1` for an element.
+                element = i._replace(opcode="get-tuple-element")
+                for index, (_, part) in enumerate(elements(i.shape) if i.is_tuple else ()):
+                    named[f"{i.name}#{index}"] = Node(element, *(leaves[part] or [((), ())])[0], ())
+                yield named[i.name]
