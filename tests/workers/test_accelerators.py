@@ -271,7 +271,7 @@ def test_xdist_workers_start_an_accelerator_once_each_and_leave_it_in_order(tmp_
 def test_runs_take_turns_if_they_may_share_a_device(
     first, second, waits, tmp_path, capsys, monkeypatch
 ):
-    monkeypatch.setattr("shardcheck.devices._FOLDER", tmp_path)
+    monkeypatch.setattr("shardcheck.backends.devices._FOLDER", tmp_path)
     held, wanted = (
         DeviceLock(BackendOptions(variables={k: v.format(0, 1, 2) for k, v in each.items()}))
         for each in (first, second)

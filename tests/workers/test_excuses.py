@@ -6,14 +6,13 @@ from published import STRIDED_SLICE
 from shardcheck.backends.backend import Backend
 from shardcheck.platforms.options import BackendOptions
 from shardcheck.storage import formats
-from shardcheck.triage.catalogue import entries
-from shardcheck.triage.catalogue.standing import Standings
+from shardcheck.triage.catalogue import entries, matching
 from shardcheck_oracles import ops
 from shardcheck_oracles.program import Step
+from shardcheck_reports import documents
 from support import (
     DATA,
     PLANTING,
-    REAL_INPUTS,
     case_of,
     given,
     mesh,
@@ -90,28 +89,35 @@ def test_that_regression_fails_a_run_and_a_qualification(command, tmp_path):
     assert any(each["verdict"] == "mismatch" for each in new)
 
 
+CURING = """
+from shardcheck.child import execute
+from shardcheck.triage.catalogue import cures, entries
+from shardcheck_oracles.infer import case_types
+load, entry = execute.load, entries.ENTRIES["negative-pad-misplaced"]
+def load_cured(case, types, given=()):
+    (cured,) = cures.cured(case, entry, case.program.returns)
+    return load(cured, case_types(cured), given)
+execute.load = load_cured
+"""
+
+
+def test_an_entry_that_has_been_fixed_is_reported(tmp_path, monkeypatch):
+    names = ["negative-pad-misplaced", "variadic-reduce-mixed-floats"]
+    monkeypatch.setattr(matching, "expected_of", lambda _: map(entries.ENTRIES.get, names))
+    with Backend(BackendOptions("cpu", variables=stand_in(tmp_path, CURING))) as fixed:
+        session = session_in(tmp_path / "out", fixed)
+        session.look_for_fixes([fixed.first])
+    report = session.finish(complete=True)
+    assert report.summary.fixed == names[:1]
+    assert names[0] in documents.terminal(report)
+
+
 def test_sums_among_the_wrong_peers_are_not_taken_for_a_known_fault_of_dots(tmp_path, needs_hook):
-    path = REAL_INPUTS / "hlo" / "alpa_gpt_train_step_pasted.txt"
-    if not path.exists():
-        pytest.skip("SHARDCHECK_REAL_INPUTS does not have it")
-    variables = under_stock(tmp_path, PLANTING.format(name="all-reduce-wrong-groups"))
-    ran = shardcheck("check", path, "--workers", 1, "--out", tmp_path / "out", env=variables)
-    found = summary(tmp_path / "out")["findings"]
-    assert (ran.returncode, {each["known"] for each in found}) == (1, {None}), ran.stdout
-
-
-def test_an_entry_that_no_longer_reproduces_is_reported(tmp_path):
-    unsplit = """
-    from shardcheck.child import execute
-    from shardcheck_oracles.mesh import Sharding
-    from shardcheck_oracles.rewrite import map_shardings
-    load = execute.load
-    whole = lambda sharding: Sharding.replicated(len(sharding.dims))
-    execute.load = lambda case, *rest: load(map_shardings(case, whole), *rest)
-    """
-    entry = entries.ENTRIES["negative-pad-misplaced"]
-    with Backend(BackendOptions("cpu", variables=stand_in(tmp_path, unsplit))) as fixed:
-        assert Standings().of(entry, fixed.first) == "absent"
+    case = entries.reproducer(entries.ENTRIES["dot-split-many-ways"])
+    variables = stand_in(tmp_path, PLANTING.format(name="all-reduce-wrong-groups"))
+    with Backend(BackendOptions("cpu", devices=16, variables=variables)) as broken:
+        _, findings = session_in(tmp_path / "out", broken).check(broken.first, case)
+    assert [each.known for each in findings] == [None]
 
 
 def test_a_case_that_may_not_be_excused_is_not(backend, tmp_path):

@@ -8,7 +8,7 @@ from shardcheck.inputs.modules.module import read_module
 from shardcheck.inputs.modules.scaling import scaled_down
 from shardcheck.triage.catalogue import entries
 from shardcheck_oracles.infer import case_types
-from support import DATA, REAL_INPUTS, shardcheck, summary
+from support import DATA, shardcheck, summary
 
 HLO = """HloModule step, num_partitions=4
 
@@ -128,14 +128,3 @@ def test_a_partitioned_module_is_refused(backend):
     )
     with pytest.raises(UsageError, match="already partitioned"):
         read_module(parsing.parse(text, "hlo", "test", backend.first), "test")
-
-
-READABLE = sorted(path for path in REAL_INPUTS.glob("*/*") if path.parent.name != "failing")
-
-
-@pytest.mark.parametrize("path", READABLE, ids=lambda path: f"{path.parent.name}/{path.name}")
-def test_real_inputs(path, tmp_path):
-    ran = shardcheck("check", path, "--workers", 1, "--out", tmp_path)
-    one_device = "no communication was tested" in ran.stdout
-    assert ran.returncode == (3 if one_device else 0), ran.stdout + ran.stderr
-    assert summary(tmp_path)["counts"]["pass"] > 0

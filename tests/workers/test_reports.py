@@ -60,7 +60,7 @@ def test_junit_is_well_formed_and_fails_the_right_topics(report):
 def test_json_has_the_verdict_and_the_tables(report):
     content = json.loads(documents.json(report))
     assert (content["status"], content["counts"]) == (1, {"mismatch": 2, "pass": 1})
-    assert content["tables"]["levels"][2]["verdict"] == "failed"
+    assert content["tables"]["suites"][0].items() >= {"suite": "programs", "mismatch": 2}.items()
 
 
 def test_names_stay_text_in_markdown_and_in_the_script(report):

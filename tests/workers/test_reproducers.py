@@ -5,6 +5,7 @@ import pytest
 from shardcheck.backends.backend import DEVICES_FOR_REPRODUCERS, Backend
 from shardcheck.platforms.options import BackendOptions
 from shardcheck.triage.catalogue import entries
+from shardcheck.triage.excuses import Excuses
 from support import session_in
 
 ON_CPU = {name: entry for name, entry in entries.ENTRIES.items() if "cpu" in entry.compilers}
@@ -26,10 +27,12 @@ def test_a_reproducer_fails_as_recorded_in_just_its_versions(name, cpu, tmp_path
     standing = session.ledger.standings.of(entry, cpu.first)
     if standing == "not run":
         pytest.skip("this JAX refuses the reproducer")
-    if standing == "absent":
-        assert not is_expected
-        return
-    causes = {entries.ENTRIES[each.known].cause for each in session.check(cpu.first, case)[1]}
-    # Once a fault is fixed, its reproducer may get as far as another.
-    assert standing == "present" or not is_expected
-    assert (entry.cause in causes) == is_expected
+    if is_expected:
+        bench = session.investigation(cpu.first).bench
+        assert Excuses(bench, session.ledger.standings).met_by(case, [entry])
+    if standing != "absent":
+        # Entries overlap, and once a fault is fixed its reproducer may get as far as another.
+        known = {each.known for each in session.check(cpu.first, case)[1]}
+        assert known
+        assert None not in known
+        assert is_expected or name not in known

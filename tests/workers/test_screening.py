@@ -55,8 +55,12 @@ def test_the_simulator_agrees_with_the_backend(backend, needs_hook):
 
 
 def test_the_simulator_reads_what_each_op_compiles_to(backend, needs_hook):
-    cases = sorted(filter(can_screen, generated(1200)), key=lambda case: len(case.program.steps))
-    unread = set(coverage.all_op_names())
+    cases = sorted(
+        filter(can_screen, generated(600) + generated(1500, ["programs"])),
+        key=lambda case: len(case.program.steps),
+    )
+    # CPU cannot lower it, and the tests of targets read it.
+    unread = set(coverage.all_op_names()) - {"collective_broadcast"}
     for case in cases:
         names = {use.op for use in coverage.uses(case)}
         if names & unread and backend.first.screen_alone(case).verdict == "pass":

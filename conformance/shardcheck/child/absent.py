@@ -62,5 +62,8 @@ def compile_text(gpus: Any, mesh: Any, text: str, args: Any, log: Any, options: 
 
     with make_ir_context():
         settings = module_settings(mesh_on(gpus, mesh), options)
-        gpus[0].client.compile(ir.Module.parse(text), *settings)
+        client = gpus[0].client
+        # In some versions CPU has no compiler but its client's own.
+        compile_ = client.compile_and_load if client.platform == "cpu" else client.compile
+        compile_(ir.Module.parse(text), *settings)
     return []

@@ -25,12 +25,12 @@ def _in_modules(edit: surgery.Edit, reset: Callable[[], object] = bool) -> None:
 
     compile_, devices = jax.stages.Lowered.compile, 0
 
-    def compile_noting_devices(*args: Any, **options: Any) -> Any:
-        """Some versions call `transform` on another thread, which has no current mesh."""
+    def compile_noting_devices(lowered: Any, *args: Any, **options: Any) -> Any:
+        """The proto does not have their number. JAX's own transfers do not come this way."""
         nonlocal devices
-        devices = jax.sharding.get_abstract_mesh().size
+        devices = lowered.compiler_ir().operation.attributes["mhlo.num_partitions"].value
         try:
-            return compile_(*args, **options)
+            return compile_(lowered, *args, **options)
         finally:
             devices = 0
 

@@ -79,8 +79,12 @@ def keeps_the_shard_shape(node: Node) -> bool:
 
 
 def selects_from_padded_shards(node: Node) -> bool:
+    """Shards are padded where they are uneven, and where windows overlap their ends."""
     return node.opcode == "select-and-scatter" and any(
-        slide.size % slide.shards or slide.positions % slide.shards for slide in slides(node)
+        slide.size % slide.shards
+        or slide.positions % slide.shards
+        or slide.window.size > slide.window.stride
+        for slide in slides(node)
     )
 
 
@@ -99,9 +103,16 @@ def updates_within_one_shard(node: Node) -> bool:
     return bool(fits) and all(fits)
 
 
+def _is_a_dynamic_slice(node: Node) -> bool:
+    """A change of sharding is a copy."""
+    if node.opcode == "copy":
+        return _is_a_dynamic_slice(node.operands[0])
+    return node.opcode == "dynamic-slice"
+
+
 def splits_a_dynamic_slice(node: Node) -> bool:
     """Each device then takes its shard with a second dynamic slice."""
-    return node.is_split and any(each.opcode == "dynamic-slice" for each in (node, *node.operands))
+    return node.is_split and any(map(_is_a_dynamic_slice, (node, *node.operands)))
 
 
 def combines_across_devices(node: Node) -> bool:
