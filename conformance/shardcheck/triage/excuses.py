@@ -25,7 +25,7 @@ class Excuses:
         """As a case shrinks, another of its wrong values may come first, such as a NaN."""
         if outcome.verdict != "mismatch":
             return matching.showing_as(outcome, self._entries)
-        wrong = [e for e in self._entries if e.gives_wrong_values or e.shows_as(outcome)]
+        wrong = [e for e in self._entries if e.gives_wrong_values or e.gives_wrong_shapes]
         return [entry for entry in wrong if outcome.compiler_pass in ("", *entry.passes)]
 
     def met_by(self, case: Case, entries: Iterable[Entry]) -> list[Suspicion]:
@@ -50,9 +50,10 @@ class Excuses:
         judge, backend = self.bench.judge_of(case), self.bench.backend
         standing = self._standings.of(entry, judge)
         is_shared = "cpu" in entry.compilers
-        # The GPU compiler may simplify a reproducer that was shrunk on CPU.
-        is_simplified = is_shared and kinds.platform_of(judge.environment).compiler == "gpu"
-        if standing == "not run" or (standing == "absent" and is_simplified):
+        # The GPU compiler may simplify a reproducer that was shrunk on CPU, or abort on it sooner.
+        is_borrowed = is_shared and kinds.platform_of(judge.environment).compiler == "gpu"
+        says_nothing = standing == "absent" or (standing == "different" and entry.distinctive)
+        if standing == "not run" or (is_borrowed and says_nothing):
             stock = backend.builtin_cpu() if is_shared else backend.stock_gpu()
             has_it = stock is not None and self._standings.of(entry, stock) == "present"
             return has_it and self._standings.passes_near_misses(entry, judge)

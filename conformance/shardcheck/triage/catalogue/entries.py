@@ -73,6 +73,10 @@ class Entry(Struct, frozen=True, forbid_unknown_fields=True):
     def gives_wrong_values(self) -> bool:
         return "{wrong_value}" in self.symptom or self.symptom.startswith("mismatch")
 
+    @property
+    def gives_wrong_shapes(self) -> bool:
+        return "{wrong_shape}" in self.symptom
+
     def shows_as(self, outcome: Outcome) -> bool:
         pattern = self.symptom
         for name, text in _SYMPTOMS.items():
