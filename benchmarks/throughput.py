@@ -44,7 +44,7 @@ PURPOSES = {
     "_note_passes": "finding the cases behind passes",
     "_check_together": "packs that fail only as a whole",
     "_split": "splitting spoiled packs",
-    "_screen": "first screens",
+    "screen": "first screens",
 }
 
 

@@ -347,6 +347,7 @@ jax.lax.conv_general_dilated = picky
 """
 
 
+@pytest.mark.long
 def test_a_drafted_profile_claims_what_the_backend_accepts(tmp_path):
     variables = os.environ | stand_in(tmp_path, NO_INTEGER_CONVOLUTIONS)
     (tmp_path / "profile.toml").write_text(
@@ -412,6 +413,7 @@ jax.stages.Compiled.__call__ = slow
 """
 
 
+@pytest.mark.long
 def test_a_cold_start_is_not_taken_for_the_hang_that_is_being_shrunk(tmp_path):
     case = mapped(ops.AllToAll(("x",), None, 0, 0, True), mesh(x=2), given(range(4), spec("x")))
     negated = Step((4,), ops.Unary("negate"), (0,))

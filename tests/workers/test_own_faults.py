@@ -75,6 +75,7 @@ def test_a_killed_worker_costs_at_most_one_case(victim, tmp_path):
     assert ("did not happen again" in output) == bool(lost)
 
 
+@pytest.mark.long
 def test_a_killed_process_of_a_group_loses_no_result(tmp_path):
     process = running(tmp_path, "--processes", 2, "--suite", "collectives", cases=40)
     wait_for(lambda: len(found := servers(process.pid)) == 2 and not found[1].kill())

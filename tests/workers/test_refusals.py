@@ -45,6 +45,7 @@ def run_of(cases, backend, folder):
     return session.finish(complete=True)
 
 
+@pytest.mark.long
 def test_a_backend_that_refuses_every_collective_does_not_qualify(tmp_path):
     variables = under_stock(tmp_path, REFUSING.format(error=UNIMPLEMENTED))
     ran = shardcheck("qualify", "--devices", 2, "--out", tmp_path / "out", env=variables)

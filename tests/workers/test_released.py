@@ -35,7 +35,7 @@ def test_its_bundle_verifies(released):
     assert verified.returncode == 0, verified.stdout + verified.stderr
 
 
-@pytest.mark.parametrize("name", ["run", "bundle"])
+@pytest.mark.parametrize("name", ["run", pytest.param("bundle", marks=pytest.mark.long)])
 def test_it_replays(name, released, tmp_path):
     profile = ("--profile", released / "profile.toml") if name == "bundle" else ()
     assert read_profile(released / "profile.toml").name

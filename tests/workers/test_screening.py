@@ -4,6 +4,8 @@ from shardcheck.backends.backend import Backend
 from shardcheck.platforms.options import BackendOptions
 from shardcheck.simulation.limits import can_screen, is_beyond_simulator
 from shardcheck.triage.catalogue import matching
+from shardcheck_generators import stream, topics
+from shardcheck_generators.target import Target
 from shardcheck_oracles import coverage, ops
 from shardcheck_oracles.case import Execution
 from support import (
@@ -55,10 +57,8 @@ def test_the_simulator_agrees_with_the_backend(backend, needs_hook):
 
 
 def test_the_simulator_reads_what_each_op_compiles_to(backend, needs_hook):
-    cases = sorted(
-        filter(can_screen, generated(600) + generated(1500, ["programs"])),
-        key=lambda case: len(case.program.steps),
-    )
+    steered = stream.cases(list(topics.TOPICS), Target(), 0, slice(0, 1000, 1))
+    cases = sorted(filter(can_screen, steered), key=lambda case: len(case.program.steps))
     # CPU cannot lower it, and the tests of targets read it.
     unread = set(coverage.all_op_names()) - {"collective_broadcast"}
     for case in cases:

@@ -104,9 +104,9 @@ def updates_within_one_shard(node: Node) -> bool:
 
 
 def _is_a_dynamic_slice(node: Node) -> bool:
-    """A change of sharding is a copy."""
-    if node.opcode == "copy":
-        return _is_a_dynamic_slice(node.operands[0])
+    """A change of sharding is a copy, or for a result, a pass through a tuple."""
+    if node.opcode in ("copy", "tuple", "get-tuple-element"):
+        return any(map(_is_a_dynamic_slice, node.operands))
     return node.opcode == "dynamic-slice"
 
 
