@@ -243,23 +243,31 @@ def test_a_simulator_that_takes_too_long_is_no_hang_of_the_compiler(tmp_path):
 
 REAL_GPU = """
 probe._nearest_target = lambda device: "h100"
-def aborting(*args):
-    os.write(2, b"Check failed: reduction_kind.has_value()\\n")
-    os.abort()
+real = jax.stages.Lowered.compile
+def aborting(lowered, *args, **options):
+    if all(mark in lowered.as_text() for mark in {marks}):
+        os.write(2, b"Check failed: reduction_kind.has_value()\\n")
+        os.abort()
+    return real(lowered, *args, **options)
 if not os.environ.get("SHARDCHECK_WORKER_TARGET"):
     jax.stages.Lowered.compile = aborting
 """
 
 
-def test_on_real_gpus_a_fault_is_known_only_if_the_nearest_target_has_it(tmp_path):
+@pytest.mark.parametrize(
+    ("marks", "wanted"),
+    [
+        (["stablehlo.and", '{"y"}'], ("gpu-bitwise-all-reduce", "wrong")),
+        (["stablehlo.and"], (None, "right")),
+    ],
+    ids=["as the target does", "unsplit too"],
+)
+def test_on_real_gpus_a_fault_is_known_only_if_the_nearest_target_has_it(marks, wanted, tmp_path):
     case = entries.reproducer(FAULTS["gpu-bitwise-all-reduce"])
-    whole = replace(case, inputs=(replace(case.inputs[0], sharding=spec("", "")),))
-    options = BackendOptions("cpu", variables=stand_in(tmp_path, REAL_GPU, "gpu"), exclusive=False)
-    with Backend(options) as backend:
-        session = session_in(tmp_path / "out", backend)
-        (known,), (new,) = (session.check(backend.first, each)[1] for each in (case, whole))
-    assert (known.known, known.stock_gpu) == ("gpu-bitwise-all-reduce", "wrong")
-    assert (new.known, new.stock_gpu) == (None, "right")
+    variables = stand_in(tmp_path, REAL_GPU.format(marks=marks), "gpu")
+    with Backend(BackendOptions("cpu", variables=variables, exclusive=False)) as backend:
+        _, (finding,) = session_in(tmp_path / "out", backend).check(backend.first, case)
+    assert (finding.known, finding.stock_gpu) == wanted
 
 
 def test_a_hunt_screens_packs_and_counts_passes(tmp_path):
