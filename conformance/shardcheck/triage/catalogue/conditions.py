@@ -254,4 +254,6 @@ def scatters_uneven_updates(node: Node) -> bool:
 
 
 def scatters_into_partial_sums(node: Node) -> bool:
-    return node.opcode == "scatter" and "unreduced" in node.instruction.get("sharding")
+    """By then the GPU compiler has expanded a scatter of a single update."""
+    is_scatter = node.opcode in ("scatter", "dynamic-update-slice", "select")
+    return is_scatter and "unreduced" in node.instruction.get("sharding")
