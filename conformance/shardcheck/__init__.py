@@ -6,10 +6,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from shardcheck import strategies
     from shardcheck.api.conforming import assert_conforms
+    from shardcheck.api.equivalence import assert_equivalent
+    from shardcheck.api.proof import Proof
     from shardcheck.errors import UnprovedError
 
-__all__ = ["UnprovedError", "assert_conforms", "strategies"]
-_HOMES = {"assert_conforms": "shardcheck.api.conforming", "UnprovedError": "shardcheck.errors"}
+__all__ = ["Proof", "UnprovedError", "assert_conforms", "assert_equivalent", "strategies"]
+_HOMES = {
+    "assert_equivalent": "shardcheck.api.equivalence",
+    "Proof": "shardcheck.api.proof",
+    "assert_conforms": "shardcheck.api.conforming",
+    "UnprovedError": "shardcheck.errors",
+}
 
 
 def __getattr__(name: str) -> Any:

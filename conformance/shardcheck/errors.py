@@ -18,4 +18,4 @@ class ResetError(Exception):
 
 
 class UnprovedError(Exception):
-    """`assert_conforms` could not judge any sharded run of the function."""
+    """An assertion found nothing wrong, but could not judge all that it had to."""

@@ -20,6 +20,9 @@ Execution = Literal["jit", "stepwise", "shardy_ops", "shardy_propagation"]
 
 Placement = Literal["device_put", "callback", "shards"]
 
+IF = ", if "
+"""In a topic, this comes before what the case's data does that its user's may never do."""
+
 
 class Input(Struct, frozen=True, omit_defaults=True):
     type: TensorType
@@ -60,6 +63,8 @@ class Case(Struct, frozen=True, omit_defaults=True):
     repeats: int = 1
     """How often the compiled program is run."""
     compiler_options: Options = ()
+    measured: bool = False
+    """Whether its tolerance is measured. On a real model, worst-case bounds allow anything."""
 
     @property
     def id(self) -> str:

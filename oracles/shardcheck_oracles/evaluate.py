@@ -1,5 +1,6 @@
 """Runs a program in NumPy: unsharded, and inside a `shard_map` on all devices in lockstep."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -28,21 +29,16 @@ def input_value(given: Input, mesh: Mesh) -> Value:
     return apply(ops.Reduce(("add",), (0,)), [content])[0] if given.sharding.unreduced else content
 
 
-def case_values(
+def bounded_values(
     case: Case, accuracy: Accuracy = STANDARD, most_trips: int = MAX_ITERATIONS
 ) -> dict[int, Value]:
-    """The right answer for every value at the top level of the case."""
+    """Every value at the top level of the case, with the worst error that it can have."""
     with np.errstate(all="ignore"):
         inputs = [[input_value(given, case.mesh)] for given in case.inputs]
         scope = Lockstep(case.mesh, accuracy=accuracy, most_trips=most_trips).scope(
             case.program, inputs
         )
     return {number: lanes[0] for number, lanes in scope.items()}
-
-
-def expected_outputs(case: Case, accuracy: Accuracy = STANDARD) -> list[Value]:
-    values = case_values(case, accuracy)
-    return [values[number] for number in case.program.returns]
 
 
 def apply(
@@ -227,14 +223,8 @@ class Lockstep:
         return carries
 
     def _shard_map(self, op: ops.ShardMap, body: Program, operands: Sequence[Lanes]) -> list[Lanes]:
-        manual = self.grid.names + op.axes
-        inner = Lockstep(
-            self.mesh,
-            manual,
-            bounded=self.bounded,
-            accuracy=self.accuracy,
-            most_trips=self.most_trips,
-        )
+        inner = copy.copy(self)
+        inner.grid = Mesh.over(map(self.mesh.axis, self.grid.names + op.axes))
         local = Mesh.over(map(self.mesh.axis, op.axes))
         params = []
         for lanes, spec in zip(operands, op.in_specs, strict=True):
@@ -253,8 +243,19 @@ class Lockstep:
                 lanes = inner._collective(total, [lanes])
             full = [lanes[lane % len(lanes)] for lane in range(inner.grid.size)]
             starts = range(0, len(full), local.size)
-            results.append([_assembled(full[i : i + local.size], spec, local) for i in starts])
+            results.append([self.whole(full[i : i + local.size], spec, local) for i in starts])
         return results
+
+    def whole(self, shards: Lanes, spec: Sharding, mesh: Mesh) -> Value:
+        """Joins what the devices of a `shard_map` give."""
+        for shard, twin in zip(shards, layout.first_replicas(spec, mesh), strict=True):
+            own, first = shard.array, shards[twin].array
+            require(
+                own is first or np.array_equal(widen(own), widen(first), equal_nan=True),
+                "a result differs along an axis that {} calls replicated",
+                spec,
+            )
+        return assembled(shards, spec, mesh)
 
     def _derivative(self, op: ops.Jvp | ops.Grad, body: Program, operands: Lanes) -> Value:
         seed, *arguments = operands
@@ -317,20 +318,12 @@ class Lockstep:
         return [settled(np.take_along_axis(v.array, order, op.dim), slack) for v in operands]
 
 
-def _assembled(shards: Lanes, spec: Sharding, mesh: Mesh) -> Value:
+def assembled(shards: Lanes, spec: Sharding, mesh: Mesh) -> Value:
     first = shards[0].array
     shape = tuple(n * count for n, count in zip(first.shape, spec.counts(mesh), strict=True))
     array = np.empty(shape, first.dtype)
     slack = None if bounds.all_exact(shards) else np.zeros(shape)
-    seen: dict[int, Array] = {}
-    owners = layout.indices(mesh, spec.splitting)
-    for shard, window, owner in zip(shards, layout.windows(shape, spec, mesh), owners, strict=True):
-        twin = seen.setdefault(owner, shard.array)
-        require(
-            twin is shard.array or np.array_equal(widen(twin), widen(shard.array), equal_nan=True),
-            "a result differs along an axis that {} calls replicated",
-            spec,
-        )
+    for shard, window in zip(shards, layout.windows(shape, spec, mesh), strict=True):
         array[window] = shard.array
         if slack is not None:
             slack[window] = np.maximum(slack[window], shard.spread)

@@ -1,6 +1,6 @@
 """Guesses, without a compiler, which shardings propagation gives to values that have none."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case
@@ -25,8 +25,8 @@ class Guesser:
                     v: s for v, s in zip(step.results, step.shardings, strict=False) if s
                 }
 
-    def from_operands(self) -> dict[int, Sharding]:
-        known = dict(self._given)
+    def from_operands(self, assumed: Mapping[int, Sharding] | None = None) -> dict[int, Sharding]:
+        known = {**(assumed or {}), **self._given}
         self._forward(self._case.program, known)
         return known
 

@@ -10,7 +10,8 @@ from shardcheck_oracles import layout, ops, propagation
 from shardcheck_oracles.accuracy import STANDARD, Accuracy
 from shardcheck_oracles.bounds import Value
 from shardcheck_oracles.case import Case
-from shardcheck_oracles.evaluate import expected_outputs
+from shardcheck_oracles.expected import expected_outputs
+from shardcheck_oracles.measuring import FEW_SAMPLES, MANY_SAMPLES
 from shardcheck_oracles.mesh import Sharding
 from shardcheck_oracles.outcome import Buffers, Mismatch, Observation, Outcome, Witness
 from shardcheck_oracles.tensor import Array, Ints, TensorType, cut, require, widen
@@ -169,10 +170,14 @@ def judge(
 
     Both sides of a law must equal one and the same exact value, and so each other.
     """
-    wanted = [expected_outputs(side, accuracy) for side in case.sides]
-    with np.errstate(all="ignore"):
-        sides = list(map(_judge_side, case.sides, wanted, observations))
-    outcome = max(sides, key=lambda side: (side.failed, side.verdict != "pass"))
+    # A measured tolerance from few samples can be too narrow by chance, so it can only acquit.
+    for samples in (FEW_SAMPLES, MANY_SAMPLES):
+        wanted = [expected_outputs(side, accuracy, samples) for side in case.sides]
+        with np.errstate(all="ignore"):
+            sides = list(map(_judge_side, case.sides, wanted, observations))
+        outcome = max(sides, key=lambda side: (side.failed, side.verdict != "pass"))
+        if not (case.measured and outcome.mismatch):
+            break
     if case.law and outcome.verdict == "pass":
         outcome = _judge_law(case, [values[-1] for values in wanted], observations)
     return replace(

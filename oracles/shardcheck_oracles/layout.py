@@ -40,6 +40,13 @@ def groups(mesh: Mesh, axes: Axes) -> tuple[Ints, ...]:
     return tuple(map(tuple, order.reshape(-1, mesh.extent(axes)).tolist()))
 
 
+def first_replicas(sharding: Sharding, mesh: Mesh) -> Ints:
+    """For each position, the first that holds the same shard."""
+    first: dict[int, int] = {}
+    shards = indices(mesh, sharding.splitting)
+    return tuple(first.setdefault(shard, position) for position, shard in enumerate(shards))
+
+
 def shard_shape(shape: Ints, sharding: Sharding, mesh: Mesh) -> Ints:
     return tuple(-(-size // n) for size, n in zip(shape, sharding.counts(mesh), strict=True))
 

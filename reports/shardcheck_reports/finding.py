@@ -63,7 +63,7 @@ def finding_lines(finding: Finding, environment: Environment) -> list[str]:
         lines.append(f"known   {finding.known}: {finding.explanation}")
     remarks = {
         "in JAX ": finding.versions,
-        "exposed": finding.exposure and f"only if {finding.exposure}",
+        "exposed": finding.exposure,
         "avoid  ": finding.workaround,
         "old    ": "the baseline has it too" if finding.in_baseline else "",
     }

@@ -8,7 +8,7 @@ from shardcheck.storage import formats
 from shardcheck_generators import stream, topics
 from shardcheck_generators.target import Target
 from shardcheck_oracles import coverage
-from shardcheck_oracles.evaluate import expected_outputs
+from shardcheck_oracles.expected import expected_outputs
 from shardcheck_oracles.infer import case_types
 from shardcheck_oracles.laws import LAWS
 from shardcheck_oracles.scope import SUITES

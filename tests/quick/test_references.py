@@ -5,7 +5,8 @@ import pytest
 
 from shardcheck_oracles import ops
 from shardcheck_oracles.bounds import Value
-from shardcheck_oracles.evaluate import apply, expected_outputs
+from shardcheck_oracles.evaluate import apply
+from shardcheck_oracles.expected import expected_outputs
 from shardcheck_oracles.tensor import NUMPY
 from support import given, mapped, mesh, spec
 

@@ -7,7 +7,8 @@ import pytest
 
 from shardcheck_oracles import ops
 from shardcheck_oracles.bounds import Value, magnitude, settled
-from shardcheck_oracles.evaluate import apply, case_values
+from shardcheck_oracles.evaluate import apply
+from shardcheck_oracles.expected import case_values
 from shardcheck_oracles.judge import differs
 from shardcheck_oracles.ops.elementwise import APPROXIMATED
 from shardcheck_oracles.tensor import NUMPY, InvalidCaseError, narrow, traits_of, widen

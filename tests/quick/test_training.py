@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from shardcheck_generators.target import Target
 from shardcheck_oracles import ops
-from shardcheck_oracles.evaluate import expected_outputs
+from shardcheck_oracles.expected import expected_outputs
 from shardcheck_oracles.program import Program
 from shardcheck_oracles.rewrite import joined, pruned
 from support import generated, mesh

@@ -25,7 +25,7 @@ from shardcheck.qualification import mustpass
 from shardcheck_generators import stream, topics
 from shardcheck_oracles import coverage, ops
 from shardcheck_oracles.accuracy import STANDARD
-from shardcheck_oracles.evaluate import expected_outputs
+from shardcheck_oracles.expected import expected_outputs
 from shardcheck_oracles.judge import judge
 from shardcheck_oracles.outcome import Observation
 from shardcheck_oracles.program import Step

@@ -1,7 +1,7 @@
 import pytest
 
 from published import FAULTS
-from shardcheck_oracles.evaluate import expected_outputs
+from shardcheck_oracles.expected import expected_outputs
 from support import session_in
 
 

@@ -2,210 +2,213 @@
 
 import itertools
 import random
-import shutil
-import tempfile
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from msgspec.structs import replace
 
-from shardcheck.backends.backend import Backend
-from shardcheck.backends.checker import Checker
+from shardcheck.api import consistency, examples
+from shardcheck.api.examination import Examination, Job, Options, examining, first_line
+from shardcheck.api.placing import Placer, as_mesh
+from shardcheck.api.proof import Proof
 from shardcheck.errors import UnprovedError
-from shardcheck.inputs.modules import fallback, parsing, values
-from shardcheck.inputs.modules.cases import fitted, widest
-from shardcheck.inputs.modules.module import Module, read_module
-from shardcheck.inputs.workload import DEFAULT_MEMORY, Context
-from shardcheck.platforms.options import DEFAULT_CPU_DEVICES, BackendOptions
-from shardcheck.running.session import Session, new_summary
-from shardcheck.storage import store
-from shardcheck.triage.shrinking.shrink import is_valid
-from shardcheck_generators import basics
+from shardcheck.inputs.modules import fallback
+from shardcheck.inputs.modules.cases import fitted, hazards, widest
+from shardcheck.inputs.modules.module import Module, with_even_ends
 from shardcheck_generators.choices import Choices
-from shardcheck_generators.target import Target
-from shardcheck_oracles.case import Case, Partitioner
-from shardcheck_oracles.compiling import OptionValue
-from shardcheck_oracles.data import Stored
-from shardcheck_oracles.infer import program_types
-from shardcheck_oracles.mesh import Axis, Mesh, Sharding
-from shardcheck_oracles.run import Finding, Plan
-from shardcheck_oracles.tensor import Array, Ints, require
-from shardcheck_reports import text
-from shardcheck_reports.finding import finding_lines
-from shardcheck_reports.report import Report
+from shardcheck_oracles.case import Case
+from shardcheck_oracles.mesh import Mesh, Sharding
+from shardcheck_oracles.outcome import Outcome
+from shardcheck_oracles.tensor import InvalidCaseError, require
 
-_TRUE_SIZE_ELEMENTS = 1 << 22
+if TYPE_CHECKING:
+    from shardcheck.child.tracing import Arguments, Traced
 
-
-def _pinned(spec: Any, shape: Ints, mesh: Mesh) -> Sharding:
-    if not isinstance(spec, Sharding):
-        dims = tuple((axes,) if isinstance(axes, str) else tuple(axes or ()) for axes in spec)
-        spec = Sharding(dims + ((),) * (len(shape) - len(dims)))
-    sharding: Sharding = spec
-    sharding.validate(len(shape), mesh)
-    require(
-        sharding.divides(shape, mesh), f"{sharding} does not divide the shape {shape} on {mesh}"
-    )
-    return sharding
-
-
-class _Search:
-    def __init__(
-        self, target: Target, mesh: Mesh | None, pins: Sequence[Sequence[Any] | None]
-    ) -> None:
-        self.target, self.mesh, self.pins = target, mesh, pins
-
-    def _shardings(
-        self, choose: Choices, shapes: Sequence[Ints], mesh: Mesh, end: int
-    ) -> list[Sharding]:
-        pins = self.pins[end] or [None] * len(shapes)
-        require(
-            len(pins) == len(shapes), f"{len(pins)} shardings are given for {len(shapes)} arrays"
-        )
-        return [
-            basics.fitting_sharding(choose, shape, mesh, mesh.names)
-            if pin is None
-            else _pinned(pin, shape, mesh)
-            for shape, pin in zip(shapes, pins, strict=True)
-        ]
-
-    def placed(self, case: Case, choose: Choices) -> Case:
-        """A function with a mesh of its own keeps it. Otherwise, meshes that fit are preferred."""
-        types, mesh = program_types(case), case.mesh if case.mesh.size > 1 else self.mesh
-        if mesh is None:
-            sizes = {size for given in case.inputs for size in given.type.shape}
-            meshes = [basics.mesh(choose, self.target, ["auto"]) for _ in range(3)]
-            mesh = max(meshes, key=lambda each: any(size % each.size == 0 for size in sizes))
-        given = self._shardings(choose, [each.type.shape for each in case.inputs], mesh, 0)
-        outputs = self._shardings(choose, [types[v].shape for v in case.program.returns], mesh, 1)
-        inputs = tuple(
-            replace(old, sharding=new) for old, new in zip(case.inputs, given, strict=True)
-        )
-        return replace(case, mesh=mesh, inputs=inputs, outputs=tuple(outputs))
+_SMALL_ELEMENTS, _MOST_ELEMENTS = 1 << 23, 1 << 27
+"""Of all values together. Above the first, only the example values keep their size."""
+_DRAWS = 8
+"""For a placement that splits something."""
 
 
 def _variants(
-    module: Module, examples: Sequence[Array], context: Context, topic: str
-) -> Iterator[Case]:
-    """The example values in their own types, in turn with generated ones in the widest."""
-    whole = replace(module.case, suite="function", topic=topic)
-    pairs = zip(whole.inputs, examples, strict=True)
-    own = replace(whole, inputs=tuple(replace(given, data=Stored.of(x)) for given, x in pairs))
-    large = sum(type_.size for type_ in module.types.values()) > _TRUE_SIZE_ELEMENTS
-    small = fitted(whole, context) if large else whole
-    if small is None:
-        raise UnprovedError("the function cannot be scaled to fit the memory budget")
-    if large:
-        context.note("The function is large, so it is checked scaled down, on generated values.")
-    wide = widest(small, context)
-    for seed in itertools.count(1):
-        if seed % 3 == 1 and not large:
-            yield own if seed % 2 else widest(own, context)
+    module: Module, arguments: "Arguments", examination: Examination, seed: int
+) -> list[Case]:
+    """The example values and generated ones in their own types, and the latter in the widest."""
+    context, whole = examination.context, replace(module.case, suite="function")
+    elements = sum(type_.size for type_ in module.types.values())
+    small = fitted(whole, context) if elements > _SMALL_ELEMENTS else with_even_ends(whole)
+    if elements > _MOST_ELEMENTS:
+        if small is None:
+            raise UnprovedError("the function cannot be scaled to fit the memory budget")
+        context.note(
+            f"The function's values have over {_MOST_ELEMENTS:,} elements, so it is checked scaled "
+            "down, on a corner of each example."
+        )
+    own = with_even_ends(whole) if elements <= _MOST_ELEMENTS else small
+    assert own
+    other = examples.varied(
+        examples.with_own(small or own, arguments.contents), seed, integers=True
+    )
+    found = []
+    for case in (examples.with_own(own, arguments.contents), other, widest(other, context)):
+        try:
+            consistency.require_equal_replicas(case, f"on the mesh {case.mesh}")
+        except InvalidCaseError as error:
+            examination.drop(first_line(error))
         else:
-            yield values.with_model_data(wide if seed % 3 else small, seed)
+            found.append(case)
+    return list(dict.fromkeys(found))
 
 
-def _message(report: Report, finding: Finding) -> str:
-    lines = finding_lines(finding, report.summary.environment)
-    steps = [
-        step for step in finding.case.program.walk() if step.source and step.op.name in finding.ops
+def _is_split(case: Case) -> bool:
+    return any(case.mesh.extent(given.sharding.splitting) > 1 for given in case.inputs)
+
+
+def _placements(variants: Sequence[Case], placer: Placer, seed: int) -> Iterator[Case]:
+    for position, variant in enumerate(itertools.cycle(variants)):
+        # Hypothesis refuses to draw inside another test of its own, as a user's may be.
+        choose = Choices(random.Random(f"{seed} {position}").randrange)
+        drawn = (placer.placed(variant, choose) for _ in range(_DRAWS))
+        yield next(filter(_is_split, drawn), None) or placer.placed(variant, choose)
+
+
+def _most_telling(jobs: Sequence[Job], passes: Mapping[int, Outcome], kinds: int) -> Iterator[Job]:
+    """For each kind of data, the case with the most communication that no earlier one has."""
+    covered: set[object] = set()
+
+    def news(place: int) -> tuple[int, int]:
+        found = passes[place].witnesses[0].collectives
+        return len({(each.op, each.dtype) for each in found} - covered), len(found)
+
+    for kind in range(kinds):
+        if places := [place for place in sorted(passes) if place % kinds == kind]:
+            best = max(places, key=news)
+            covered |= {(each.op, each.dtype) for each in passes[best].witnesses[0].collectives}
+            yield jobs[best]
+
+
+def _examine(jobs: Sequence[Job], kinds: int, examination: Examination) -> None:
+    # The first has the user's own values, and is run whatever the time limit.
+    examination.run(jobs[:1], is_due=True)
+    if examination.can_screen:
+        examination.run(_most_telling(jobs[1:], examination.screen(jobs[1:]), kinds))
+    else:
+        examination.run(jobs[1:])
+    for job in jobs:
+        examination.proof.add_mesh(
+            str(replace(job.case.mesh, devices=tuple(range(job.case.mesh.size))))
+        )
+
+
+def _is_like(case: Case, own: Case) -> bool:
+    """In the user's own types and sizes."""
+    return [given.type for given in case.inputs] == [given.type for given in own.inputs]
+
+
+def _exposures(cases: Sequence[Case], examination: Examination) -> None:
+    """One case for each risky instruction, and each way in which its operands were split."""
+    found: dict[object, Case] = {}
+    for case in itertools.chain(*(hazards(each, examination.context) for each in cases)):
+        splits = tuple(tuple(map(bool, sharding.dims)) for sharding in case.shardings())
+        found.setdefault((case.topic, splits), case)
+    examination.look_for_exposures(found.values())
+
+
+def _is_pin(entry: Any) -> bool:
+    from shardcheck.child.tracing import is_placement
+
+    return isinstance(entry, Sharding) or is_placement(entry)
+
+
+def _pins(given: Any, count: int, spread: Callable[[], list[Any]], what: str) -> list[Any]:
+    """Takes a flat list with one for each array, or else a prefix of the tree."""
+    is_list = isinstance(given, list | tuple) and not _is_pin(given)
+    if is_list and len(given) == count and all(map(_is_pin, given)):
+        return list(given)
+    try:
+        return spread()
+    except ValueError as error:
+        raise ValueError(
+            f"{what} fits neither the {count} arrays nor their tree: {error}"
+        ) from None
+
+
+def _placer(
+    examination: Examination,
+    arguments: "Arguments",
+    traced: "Traced",
+    mesh: Mesh | None,
+    in_shardings: Any,
+    out_shardings: Any,
+) -> Placer:
+    from shardcheck.child.tracing import per_result
+
+    inputs = _pins(
+        in_shardings,
+        len(arguments.names),
+        lambda: arguments.per_array(in_shardings, _is_pin),
+        "in_shardings",
+    )
+    outputs = _pins(
+        out_shardings,
+        len(traced.outputs),
+        lambda: per_result(traced, out_shardings, _is_pin),
+        "out_shardings",
+    )
+    inputs = [
+        own if pin is None else pin for pin, own in zip(inputs, arguments.shardings, strict=True)
     ]
-    first = [f"{steps[-1].op.name} goes wrong first, at {steps[-1].source}"] if steps else []
-    return "\n".join([*first, *lines, f"  files   {report.folder / 'findings' / '1'}"])
+    pins = [pin for pin in (*inputs, *outputs) if pin is not None]
+    named = (as_mesh(pin.mesh) for pin in pins if getattr(pin, "mesh", None) is not None)
+    mesh = mesh or next(named, None) or arguments.mesh_in_context(as_mesh)
+    require(mesh or not pins, "pinned shardings need a mesh")
+    return Placer(examination.backend.target, mesh, inputs, outputs)
 
 
 def assert_conforms(
     function: Callable[..., Any],
     *example_args: Any,
-    mesh: Mapping[str, int] | Mesh | None = None,
-    in_shardings: Sequence[Any] | None = None,
-    out_shardings: Sequence[Any] | None = None,
+    mesh: Any = None,
+    in_shardings: Any = None,
+    out_shardings: Any = None,
     gradients: bool = False,
-    cases: int = 60,
+    static_argnums: Sequence[int] | int = (),
+    cases: int = 12,
     seed: int = 0,
-    platform: str | None = None,
-    plugin: str | Path | None = None,
-    devices: int | None = None,
-    partitioner: Partitioner | None = None,
-    target: str | None = None,
-    compiler_options: Mapping[str, OptionValue] | None = None,
-    out: str | Path | None = None,
-) -> None:
+    **options: Unpack[Options],
+) -> Proof:
     """Raises `AssertionError` if some sharding makes `function` differ from its NumPy meaning.
 
-    `mesh` maps axis names to sizes. `in_shardings` and `out_shardings` need it, and have a
-    `PartitionSpec`, or None to search, for each array among the arguments or the results.
-    With a `target`, it is compiled for that GPU and simulated, and no hardware is tested.
+    `mesh` maps axis names to sizes. `in_shardings` and `out_shardings` are as for `jax.jit`, with
+    None for what is to be searched.
     """
     __tracebackhide__ = True
-    from shardcheck.child import compat, tracing
+    from shardcheck.child.tracing import Arguments, devices_named
 
-    if mesh is not None and not isinstance(mesh, Mesh):
-        sizes = getattr(mesh, "shape", mesh)  # JAX's own mesh will do too.
-        mesh = Mesh.over(Axis(name, size) for name, size in sizes.items())
-    require(mesh or not (in_shardings or out_shardings), "pinned shardings need a mesh")
-    options = BackendOptions(
-        platform,
-        Path(plugin) if plugin else None,
-        devices,
-        partitioner,
-        cpu_devices=max(DEFAULT_CPU_DEVICES, max(mesh.devices) + 1 if mesh else 0),
-        target=target,
-        compiler_options=tuple((compiler_options or {}).items()),
-    )
-    options.validate()
-    # Lowering starts a backend, which would keep a TPU, or most of a GPU, from the worker.
-    with compat.on_cpu_alone(devices or options.cpu_devices):
-        traces = {"value": tracing.trace(function, example_args, gradient=False)}
-        if gradients:
-            traces["gradient"] = tracing.trace(function, example_args, gradient=True)
-    require(traces["value"].examples, "the function needs an array among its arguments")
-    folder = Path(out or tempfile.mkdtemp(prefix="shardcheck-"))
-    with Backend(options) as backend:
-        writer = store.RunWriter(
-            folder, new_summary(backend, "assert_conforms", Plan(), seed, strict=True)
-        )
-        context = Context(backend.first, DEFAULT_MEMORY, writer.add_note, writer.add_gap)
-
-        def jobs() -> Iterator[Case]:
-            for kind, traced in traces.items():
-                name = getattr(function, "__name__", "the function")
-                module = read_module(parsing.parse(traced.text, "mlir", name, backend.first), name)
-                search = _Search(
-                    backend.target, mesh, (in_shardings, out_shardings if kind == "value" else None)
+    require(cases > 0, "cases must be above 0")
+    mesh = None if mesh is None else as_mesh(mesh)
+    needed = max(max(mesh.devices) + 1 if mesh else 0, devices_named(example_args, in_shardings))
+    name = getattr(function, "__name__", "the function")
+    with examining("assert_conforms", options, cpu_devices=needed) as examination:
+        arguments = Arguments(example_args, static_argnums)
+        forward = None
+        for topic in ("value", "gradient") if gradients else ("value",):
+            traced = arguments.trace(function, gradient=topic == "gradient")
+            module = examination.module(traced, name)
+            pinned_outputs = out_shardings if topic == "value" else None
+            placer = _placer(examination, arguments, traced, mesh, in_shardings, pinned_outputs)
+            variants = _variants(module, arguments, examination, seed)
+            if not variants:
+                continue
+            if topic == "value":
+                forward = variants[-1]
+            elif forward and not module.importer.lacking:
+                consistency.require_true_gradient(
+                    forward, variants[-1], traced, arguments, examination, "on generated values"
                 )
-                yield from fallback.cases(module, context)
-                variants = _variants(module, traced.examples, context, kind)
-                for position, variant in enumerate(itertools.islice(variants, cases)):
-                    # Hypothesis refuses to draw inside another test of its own, as a user's may be.
-                    choose = Choices(random.Random(f"{seed} {position}").randrange)
-                    if is_valid(case := search.placed(variant, choose)):
-                        yield case
-
-        session = Session(backend, writer)
-
-        def check(checker: Checker, case: Case) -> None:
-            if not writer.report.failures:
-                session.check(checker, case)
-
-        wanted = itertools.takewhile(lambda _: not writer.report.failures, jobs())
-        session.spread(backend.checkers(None, most=4), wanted, check)
-        report = session.finish(complete=True)
-    if report.findings:
-        raise AssertionError(_message(report, report.findings[0]))
-    if not out:
-        shutil.rmtree(folder)
-    if report.status:
-        raise UnprovedError(
-            "\n".join(
-                [
-                    text.verdict(report),
-                    *report.harness_failures[:1],
-                    *(why for _, why in report.reasons),
-                ]
-            )
-        )
-    for note in report.summary.notes:
-        warnings.warn(note, stacklevel=2)
+            placed = itertools.islice(_placements(variants, placer, seed), cases)
+            jobs = [Job(replace(case, topic=topic), traced.outputs) for case in placed]
+            _examine(jobs, len(variants), examination)
+            examination.run(map(Job, fallback.cases(module, examination.context)))
+            _exposures([job.case for job in jobs if _is_like(job.case, variants[0])], examination)
+    return examination.proof

@@ -138,6 +138,24 @@ def on_cpu_alone(devices: int) -> Iterator[None]:
             jax.config.update(name, value)
 
 
+@contextlib.contextmanager
+def under_abstract_mesh(mesh: Any) -> Iterator[None]:
+    """In place of whatever mesh is in context. Early versions cannot unset that one."""
+    from jax._src import mesh as meshes
+
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ValueError):
+            stack.enter_context(jax.set_mesh(None))
+        stack.enter_context(meshes.use_abstract_mesh(mesh or meshes.empty_abstract_mesh))
+        yield
+
+
+def inner_jaxprs(jaxpr: Any) -> Iterator[Any]:
+    from jax._src import core
+
+    yield from core.subjaxprs(jaxpr)
+
+
 def can_transform_modules() -> bool:
     try:
         import jax.extend.xla

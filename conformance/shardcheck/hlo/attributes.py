@@ -11,6 +11,7 @@ from shardcheck_oracles import ops
 from shardcheck_oracles.bounds import Combiner
 from shardcheck_oracles.data import Stored
 from shardcheck_oracles.ops.elementwise import BinaryKind, Direction, UnaryKind
+from shardcheck_oracles.ops.linalg import Precision
 from shardcheck_oracles.tensor import NUMPY, Ints, TensorType, narrow
 
 COMBINERS: dict[str, Combiner] = {kind: kind for kind in get_args(Combiner)}
@@ -66,6 +67,11 @@ def window(i: Instruction) -> tuple[tuple[ops.WindowDim, ...], Ints]:
     return dims, tuple(d for d in places if field("rhs_reversal", d, (0,))[0])
 
 
+def _precision(i: Instruction) -> Precision:
+    """The program form has none between the two."""
+    return "highest" if i.get("operand_precision") == "{highest,highest}" else "default"
+
+
 def convolution(i: Instruction) -> tuple[ops.Convolution, Ints]:
     """The op, and the dimensions of the kernel to reverse first."""
     dims, reversed_places = window(i)
@@ -80,7 +86,7 @@ def convolution(i: Instruction) -> tuple[ops.Convolution, Ints]:
         int(i.get(f"{k}_group_count", "1")) for k in ("feature", "batch")
     )
     op = ops.Convolution(
-        i.types[0].dtype, "highest", dims, lhs, rhs, result, feature_groups, batch_groups
+        i.types[0].dtype, _precision(i), dims, lhs, rhs, result, feature_groups, batch_groups
     )
     return op, tuple(rhs[2 + place] for place in reversed_places)
 
@@ -122,7 +128,7 @@ def _pad(i: Instruction) -> ops.Pad:
 
 def _dot(i: Instruction) -> ops.DotGeneral:
     keys = ("lhs_contracting", "rhs_contracting", "lhs_batch", "rhs_batch")
-    return ops.DotGeneral(i.types[0].dtype, "highest", *(i.ints(f"{key}_dims") for key in keys))
+    return ops.DotGeneral(i.types[0].dtype, _precision(i), *(i.ints(f"{key}_dims") for key in keys))
 
 
 def direction(i: Instruction) -> Direction:

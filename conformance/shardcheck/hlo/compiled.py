@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardcheck.hlo import attributes, collectives, libraries, witness
+from shardcheck.hlo import attributes, collectives, witness
 from shardcheck.hlo.reader import PARTITIONS, Body, Held, ModuleReader, flat
 from shardcheck.hlo.text import Instruction, UnreadableError
 from shardcheck_oracles import ops
@@ -71,14 +71,6 @@ class _CompiledBody(Body):
                 return self.inline(i.get("to_apply"), operands).numbers
             case "scan":
                 return self._scan(i, operands)
-            case "triangular-solve":
-                left, lower, unit = (
-                    i.get(k) == "true" for k in ("left_side", "lower", "unit_diagonal")
-                )
-                transpose, matrix = i.get("transpose_a"), operands[0].types[0]
-                return (libraries.solved(self, left, lower, unit, transpose, args, matrix),)
-            case "cholesky" if i.get("lower") == "true":
-                return (self.add(ops.Cholesky(), *args),)
         return super().read(i, operands)
 
     def _placeholders(self, types: Sequence[TensorType]) -> Ints:

@@ -161,6 +161,14 @@ class Body:
                 op, reversed_dims = attributes.convolution(i)
                 kernel = self.add(ops.Reverse(reversed_dims), args[1]) if reversed_dims else args[1]
                 return (self.add(op, args[0], kernel),)
+            case "triangular-solve":
+                left, lower, unit = (
+                    i.get(k) == "true" for k in ("left_side", "lower", "unit_diagonal")
+                )
+                transpose, matrix = i.get("transpose_a"), operands[0].types[0]
+                return (libraries.solved(self, left, lower, unit, transpose, args, matrix),)
+            case "cholesky" if i.get("lower") == "true":
+                return (self.add(ops.Cholesky(), *args),)
             case "custom-call":
                 return self.custom_call(i, operands)
         return self.collective(i, args)

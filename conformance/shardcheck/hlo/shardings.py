@@ -5,6 +5,7 @@ import re
 from functools import lru_cache
 
 import numpy as np
+from msgspec.structs import replace
 
 from shardcheck.hlo.text import device_iota, integers
 from shardcheck_oracles import layout
@@ -16,6 +17,9 @@ MANUAL = "manual"
 """The name of the axis along which a tiled sharding is manual."""
 _TILED = re.compile(r"devices=\[([\d,]*)\](<=\[[\d,]*\](?:T\([\d,]*\))?|[\d,]*)")
 _AXIS = re.compile(r'"([^"]*)"(?::\((\d+)\)(\d+))?')
+_SHARDY = re.compile(
+    r"<(?:@([\w.]+)|mesh<(.*?)>), \[(.*?)\](?:, replicated=\{.*?\})?(?:, unreduced=\w*\{(.*?)\})?"
+)
 
 
 @lru_cache(maxsize=4096)
@@ -79,10 +83,11 @@ def shardy_meshes(header: str) -> dict[str, Mesh]:
 def shardy_shardings(text: str, meshes: dict[str, Mesh]) -> list[Sharding | None]:
     """Reads `#sdy.sharding<...>` and `#sdy.sharding_per_value<[...]>`."""
     found: list[Sharding | None] = []
-    for name, inline, dims in re.findall(r"<(?:@([\w.]+)|mesh<(.*?)>), \[(.*?)\]", _quoted(text)):
+    for name, inline, dims, unreduced in _SHARDY.findall(_quoted(text)):
         require(not name or name in meshes, f"there is no mesh @{name}")
         sharding = _named(dims, meshes[name] if name else named_mesh(inline))
-        found.append(sharding if sharding.splitting or "?" not in dims else None)
+        sharding = replace(sharding, unreduced=_axes(unreduced))
+        found.append(sharding if sharding.splitting or unreduced or "?" not in dims else None)
     return found
 
 

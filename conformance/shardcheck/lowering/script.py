@@ -13,7 +13,7 @@ from shardcheck.platforms import gpus, kinds
 from shardcheck_oracles import judge
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.compiling import is_storable
-from shardcheck_oracles.evaluate import expected_outputs
+from shardcheck_oracles.expected import expected_outputs
 from shardcheck_oracles.infer import case_types
 from shardcheck_oracles.run import Environment, Finding
 

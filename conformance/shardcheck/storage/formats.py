@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from shardcheck.errors import UsageError
 from shardcheck_oracles.case import Case
-from shardcheck_oracles.evaluate import expected_outputs
+from shardcheck_oracles.expected import expected_outputs
 from shardcheck_oracles.infer import case_types
 from shardcheck_oracles.run import FORMAT
 from shardcheck_oracles.tensor import InvalidCaseError

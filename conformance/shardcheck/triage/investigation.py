@@ -17,7 +17,7 @@ from shardcheck.triage.ledger import Ledger
 from shardcheck.triage.shrinking.cuts import Cuts
 from shardcheck.triage.shrinking.shrink import Shrinker, is_valid
 from shardcheck.triage.suspects import Suspects
-from shardcheck_oracles.case import Case
+from shardcheck_oracles.case import IF, Case
 from shardcheck_oracles.outcome import Outcome
 from shardcheck_oracles.rewrite import renumbered
 from shardcheck_oracles.run import Finding
@@ -67,13 +67,18 @@ class Investigation:
             case = rest
 
     def exposure(self, case: Case, finding: Finding) -> str:
-        """What the data must be like, if it is the harness's own data that set the fault off."""
+        """Where and on what data, if it is the harness's own data that set the fault off."""
         entry = ENTRIES.get(finding.known or "")
         if entry is None or not entry.only_if:
             return ""
         tame = cures.with_tame_data(case)
         is_tamed = is_valid(tame) and not self._excuses.met_by(tame, [entry])
-        return entry.only_if if is_tamed else ""
+        if not is_tamed:
+            return ""
+        if IF in case.topic:
+            return case.topic
+        steps = matching.culprit_steps(entry, case)
+        return f"{steps[0].op.name} at {steps[0].source}{IF}{entry.only_if}" if steps else ""
 
     def _repeat(self, case: Case, outcome: Outcome, suspects: Suspects) -> _Explanation | None:
         """An earlier finding that explains this case without shrinking it."""

@@ -1,28 +1,29 @@
 """The cases of a module: each distinct instruction by itself, and then the whole."""
 
+import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 from msgspec.structs import replace
 
 from shardcheck.inputs.folding import folded
-from shardcheck.inputs.modules import fallback, values
+from shardcheck.inputs.modules import fallback, instructions, values
+from shardcheck.inputs.modules.instructions import without_sources
 from shardcheck.inputs.modules.module import Module, read_module, with_even_ends
 from shardcheck.inputs.modules.scaling import scaled_down
 from shardcheck.inputs.workload import Context, Workload
 from shardcheck_oracles import ops
-from shardcheck_oracles.bounds import magnitude
-from shardcheck_oracles.case import Case, Input
-from shardcheck_oracles.data import Counting, Stored
-from shardcheck_oracles.evaluate import expected_outputs
-from shardcheck_oracles.guessing import Guesser
+from shardcheck_oracles.case import Case
+from shardcheck_oracles.data import Stored
+from shardcheck_oracles.expected import expected_outputs
 from shardcheck_oracles.infer import case_types, program_types
-from shardcheck_oracles.mesh import Sharding
+from shardcheck_oracles.measuring import FEW_SAMPLES, is_judged
 from shardcheck_oracles.outcome import Witness
-from shardcheck_oracles.program import Program, Step
-from shardcheck_oracles.rewrite import map_steps, renumbered
+from shardcheck_oracles.program import Step
+from shardcheck_oracles.promotion import promoted
+from shardcheck_oracles.rewrite import map_steps
 from shardcheck_oracles.tensor import DType, InvalidCaseError, TensorType
 
 _SMALL_ENOUGH = 1 << 16
@@ -30,35 +31,6 @@ _SMALL_ENOUGH = 1 << 16
 _COUNTER, _TRIPS = TensorType("s32", ()), 2
 _BYTES_PER_ELEMENT = 64
 """Of the budget, for each element of each value: the oracle keeps all of them, with slack."""
-
-
-def _leaf_steps(program: Program) -> Iterator[Step]:
-    """Loops and branches are looked into, while a manual region is checked as one."""
-    for step in program.steps:
-        if isinstance(step.op, ops.While | ops.Switch):
-            for region in step.regions:
-                yield from _leaf_steps(region)
-        elif not isinstance(step.op, ops.Constant):
-            yield step
-
-
-def _alone(
-    step: Step, module: Module, known: Mapping[int, Sharding], constants: Mapping[int, Step]
-) -> Case:
-    """Scalar constants stay constants, since the partitioner looks at their values."""
-    operands = list(dict.fromkeys(step.operands))
-    fixed = [v for v in operands if v in constants and not module.types[v].rank]
-    params = [value for value in operands if value not in fixed]
-    inputs = [Input(module.types[value], Counting(), known[value]) for value in params]
-    if not params:  # A case needs an input.
-        params, inputs = (
-            [max(module.types) + 1],
-            [Input(module.types[step.results[0]].shaped(()), Counting(), Sharding(()))],
-        )
-    program = Program(tuple(params), (*(constants[value] for value in fixed), step), step.results)
-    outputs = tuple(known[value] for value in step.results)
-    case = Case("module", step.op.name, module.case.mesh, tuple(inputs), program, outputs)
-    return renumbered(case)
 
 
 def _elements(case: Case) -> int:
@@ -74,22 +46,17 @@ def fitted(case: Case, context: Context) -> Case | None:
 
 
 def _instructions(module: Module, context: Context) -> Iterator[Case]:
-    known = Guesser(module.case, module.types, only_even=True).from_operands()
-    constants = {
-        s.results[0]: s for s in module.case.program.walk() if isinstance(s.op, ops.Constant)
-    }
     counts: Counter[Case] = Counter()
     examples: dict[Case, Case] = {}
-    for step in _leaf_steps(module.case.program):
-        case = _alone(step, module, known, constants)
-        key = map_steps(case, lambda each: replace(each, source=""))
+    for case in instructions.each_alone(module.case, module.types):
+        key = without_sources(case)
         counts[key] += 1
         examples.setdefault(key, case)
     skipped, made = 0, set()
     for key, case in examples.items():
         small = fitted(case, context)
         skipped += counts[key] * (small is None)
-        if small and (name := map_steps(small, lambda each: replace(each, source=""))) not in made:
+        if small and (name := without_sources(small)) not in made:
             made.add(name)
             yield values.with_exact_data(small)
     total = counts.total() + len(module.importer.lacking)
@@ -99,6 +66,14 @@ def _instructions(module: Module, context: Context) -> Iterator[Case]:
     )
     if skipped:
         context.gap(f"{skipped} instructions cannot be scaled to fit the memory budget")
+
+
+def hazards(whole: Case, context: Context) -> Iterator[Case]:
+    """Looks for known faults that other data than the user's would set off."""
+    for case in dict.fromkeys(instructions.hazards(whole, program_types(whole, limited=False))):
+        is_split = any(sharding.splitting for sharding in case.shardings())
+        if (is_split or case.program.steps[-1].regions) and (small := fitted(case, context)):
+            yield instructions.with_hostile_data(small)
 
 
 def _traffic(witness: Witness) -> str:
@@ -127,11 +102,11 @@ def _widest_float(context: Context) -> DType:
 
 
 def widest(case: Case, context: Context) -> Case:
-    return values.promoted(case, _widest_float(context))
+    return promoted(case, _widest_float(context))
 
 
 def _with_short_loops(case: Case, context: Context) -> Case:
-    """Error bounds multiply from layer to layer, and after a few they would let anything pass."""
+    """The trips of a loop over layers differ only in their data."""
 
     def limited(step: Step) -> Step:
         op = step.op
@@ -158,23 +133,23 @@ def _whole(module: Module, context: Context) -> Iterator[Case]:
             "NOT CHECKED: the whole module, which cannot be scaled to fit the memory budget."
         )
         return
-    try:
-        case = values.with_model_data(widest(_with_short_loops(small, context), context))
-        case_types(case)
-        wanted = [value for value in expected_outputs(case) if value.array.size]
-    except InvalidCaseError as error:
-        context.note(f"NOT CHECKED: the whole module, since on generated data {error}.")
-        return
-    share = [np.median(v.spread) / max(float(magnitude(v.array).max()), 1e-300) for v in wanted]
-    judged = [ratio for ratio in share if ratio < 1e-3]
-    context.note(
-        f"The whole module has {_elements(small):,} of its {_elements(module.case):,} elements, in "
-        f"{_widest_float(context)}. "
-        f"{len(judged)} of its {len(wanted)} outputs have a tolerance under 0.1%"
-        + (f" (at most {max(judged):.0e} of their size)." if judged else ".")
-    )
-    for partitioner in context.checker.environment.partitioners:
-        yield replace(case, partitioner=partitioner)
+    own = replace(values.with_model_data(_with_short_loops(small, context)), measured=True)
+    for case in dict.fromkeys((own, widest(own, context))):
+        try:
+            case_types(case)
+            wanted = expected_outputs(case, context.checker.platform.accuracy, FEW_SAMPLES)
+        except InvalidCaseError as error:
+            context.note(f"NOT CHECKED: the whole module, since on generated data {error}.")
+            return
+        judged = sum(int(is_judged(value).sum()) for value in wanted)
+        context.note(
+            f"The whole module has {_elements(small):,} of its {_elements(module.case):,} elements."
+            f" In {'its own types' if case is own else _widest_float(context)}, {judged:,} of the"
+            f" {sum(value.array.size for value in wanted):,} in its outputs are judged."
+        )
+        partitioners = context.checker.environment.partitioners
+        for partitioner in partitioners[:1] if case is own else partitioners:
+            yield replace(case, partitioner=partitioner)
 
 
 def _cases(module: Module, context: Context) -> Iterator[Case]:
@@ -185,7 +160,12 @@ def _cases(module: Module, context: Context) -> Iterator[Case]:
     for remark in module.importer.remarks:
         context.note(remark)
     yield from _whole(module, context)
-    for case in (*_instructions(module, context), *fallback.cases(module, context)):
+    parts = (
+        _instructions(module, context),
+        hazards(module.case, context),
+        fallback.cases(module, context),
+    )
+    for case in itertools.chain(*parts):
         for partitioner in context.checker.environment.partitioners:
             yield replace(case, partitioner=partitioner)
     if mesh.size <= context.devices:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -17,6 +18,7 @@ from shardcheck.hlo.shardings import (
     shardy_shardings,
 )
 from shardcheck.hlo.text import Instruction, UnreadableError
+from shardcheck.inputs.modules import sorting
 from shardcheck_oracles import bounds, ops
 from shardcheck_oracles.data import Scattered
 from shardcheck_oracles.infer import MAX_NESTING
@@ -164,10 +166,7 @@ class _AnnotatedBody(Body):
         if i.opcode == "call" and any(arg in self.entering for arg in args):
             return self._manual(i, operands, args)
         if i.opcode == "sort":
-            self.module.remarks[
-                "Sorts are checked in ascending order, whatever their comparator."
-            ] = None
-            return self.add_many(ops.Sort(i.ints("dimensions")[0]), args, len(args))
+            return self._sort(i, args)
         if i.opcode == "broadcast" and list(dims := i.ints("dimensions")) != sorted(dims):
             order = tuple(sorted(range(len(dims)), key=dims.__getitem__))
             op = ops.BroadcastInDim(i.types[0].shape, tuple(sorted(dims)))
@@ -175,6 +174,16 @@ class _AnnotatedBody(Body):
         if i.opcode == "compare":
             return (self.add(ops.Compare(attributes.direction(i)), *args),)
         return super().read(i, operands)
+
+    def _sort(self, i: Instruction, args: Ints) -> Ints:
+        (dim,), comparator = i.ints("dimensions"), self.module.region(i.get("to_apply").lstrip("%"))
+        keys, is_descending = sorting.order_of(comparator, i.types)
+        if not is_descending:
+            return self.add_many(ops.Sort(dim, keys), args, len(args))
+        # Reversing twice keeps ties in their order.
+        reverse = partial(self.add, ops.Reverse((dim,)))
+        ascending = self.add_many(ops.Sort(dim, keys), tuple(map(reverse, args)), len(args))
+        return tuple(map(reverse, ascending))
 
     def starts_empty(self, kind: bounds.Combiner, initial: int) -> bool:
         if initial not in self.constants:

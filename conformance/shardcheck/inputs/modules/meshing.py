@@ -24,6 +24,15 @@ def _prime_mesh(sizes: Iterable[int], devices: Ints) -> Mesh:
     return Mesh(tuple(Axis(chr(ord("a") + i), size) for i, size in enumerate(primes)), devices)
 
 
+def has_own_names(mesh: Mesh) -> bool:
+    """A tiled sharding has only numbers for its axes."""
+    return mesh.size > 1 and not any(name.isdigit() for name in mesh.names)
+
+
+def _without_unit_axes(mesh: Mesh) -> Mesh:
+    return Mesh(tuple(axis for axis in mesh.axes if axis.size > 1), mesh.devices)
+
+
 def _axes_for(mesh: Mesh, own: Mesh, axes: Axes) -> Axes | None:
     """The axes of `mesh` that number the devices as `axes` do on their own mesh."""
     if own.extent(axes) == 1:
@@ -40,18 +49,20 @@ def _axes_for(mesh: Mesh, own: Mesh, axes: Axes) -> Axes | None:
 def expressed(mesh: Mesh, sharding: Sharding) -> Sharding | None:
     if sharding.mesh is None:
         return sharding
-    dims = [_axes_for(mesh, sharding.mesh, axes) for axes in sharding.dims]
-    return None if None in dims else Sharding(tuple(axes or () for axes in dims))
+    found = [_axes_for(mesh, sharding.mesh, axes) for axes in (sharding.unreduced, *sharding.dims)]
+    unreduced, *dims = (axes or () for axes in found)
+    return None if None in found else Sharding(tuple(dims), unreduced)
 
 
 def common_mesh(shardings: Iterable[Sharding]) -> Mesh:
-    """The mesh of prime axes that fits the most. Devices stay in order if that does as well."""
+    """The mesh that fits the most: the module's own, or else one of prime axes."""
     uses = Counter(each for each in shardings if each.mesh)
     meshes = Counter(each.mesh for each in uses.elements() if each.mesh)
     count = max((mesh.size for mesh in meshes), default=1)
     own = [mesh for mesh, _ in meshes.most_common() if mesh.size == count][:_ORDERS_TRIED]
     in_order = tuple(range(count))
-    candidates = [_prime_mesh(mesh.shape[::way], in_order) for mesh in own for way in (1, -1)]
+    candidates = [_without_unit_axes(mesh) for mesh in own if has_own_names(mesh)]
+    candidates += [_prime_mesh(mesh.shape[::way], in_order) for mesh in own for way in (1, -1)]
     candidates += [_prime_mesh(mesh.shape, mesh.devices) for mesh in own]
 
     def score(mesh: Mesh) -> int:

@@ -1,5 +1,6 @@
 """A module as one case at its true size, with the shardings that its values probably have."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -16,8 +17,8 @@ from shardcheck_oracles.infer import Types, program_types
 from shardcheck_oracles.layout import evened
 from shardcheck_oracles.mesh import Mesh, Sharding
 from shardcheck_oracles.program import Program, Step
-from shardcheck_oracles.rewrite import without_dead_steps
-from shardcheck_oracles.tensor import InvalidCaseError
+from shardcheck_oracles.rewrite import map_shardings, map_steps, without_dead_steps
+from shardcheck_oracles.tensor import InvalidCaseError, require
 
 
 class Module(NamedTuple):
@@ -35,6 +36,40 @@ def read_module(text: str, origin: str) -> Module:
         raise UsageError(f"{origin} cannot be checked: {error}") from None
 
 
+def _specs(program: Program) -> Iterator[Sharding]:
+    for step in program.walk():
+        if isinstance(step.op, ops.ShardMap):
+            yield from step.op.in_specs + step.op.out_specs
+
+
+def _with_sums_taken(case: Case, fresh: Iterator[int]) -> Case:
+    """JAX has unreduced values only on explicit axes, which would refuse many of the steps."""
+
+    def summed(step: Step) -> Step:
+        if not isinstance(op := step.op, ops.ShardMap):
+            return step
+        (body,) = step.regions
+        steps, returns = [], list(body.returns)
+        require(
+            not any(spec.unreduced for spec in op.in_specs),
+            f"the manual region at {step.source} takes unreduced values, whose addends are open",
+        )
+        for place, spec in enumerate(op.out_specs):
+            if spec.unreduced:
+                total = ops.AllReduce(tuple(map(str, spec.unreduced)), None, "add")
+                steps.append(Step((next(fresh),), total, (returns[place],), source=step.source))
+                returns[place] = steps[-1].results[0]
+        body = replace(body, steps=(*body.steps, *steps), returns=tuple(returns))
+        in_specs, out_specs = (
+            tuple(replace(s, unreduced=()) for s in specs) for specs in (op.in_specs, op.out_specs)
+        )
+        return replace(
+            step, op=replace(op, in_specs=in_specs, out_specs=out_specs), regions=(body,)
+        )
+
+    return map_shardings(map_steps(case, summed), lambda each: replace(each, unreduced=()))
+
+
 def _read(importer: Importer) -> Module:
     param_types = [t for held in importer.parameters(importer.entry) for t in held.types]
     program = importer.program()
@@ -43,9 +78,7 @@ def _read(importer: Importer) -> Module:
         raise UsageError("\n  ".join(lines))
     if has_global_collectives(program.steps):
         raise InvalidCaseError("it is already partitioned; give the dump from before optimizations")
-    specs = [
-        s for step in program.walk() if isinstance(step.op, ops.ShardMap) for s in step.op.in_specs
-    ]
+    specs = list(_specs(program))
     mesh = meshing.common_mesh([*importer.shardings.values(), *specs])
     program, lost = meshing.on_mesh(program, mesh, importer.manual)
     if lost:
@@ -60,9 +93,13 @@ def _read(importer: Importer) -> Module:
 
     pairs = zip(program.params, param_types, strict=True)
     inputs = tuple(Input(type_, Counting(), given(value, type_.rank)) for value, type_ in pairs)
-    case = meshing.with_joined_axes(
-        Case("module", "whole", mesh, inputs, without_dead_steps(program), ())
-    )
+    case = Case("module", "whole", mesh, inputs, without_dead_steps(program), ())
+    if case.has_partial_sums or any(spec.unreduced for spec in _specs(program)):
+        case = _with_sums_taken(case, importer.numbers)
+        importer.remarks["Where it is lowered again, unreduced values are summed at once."] = None
+    own_meshes = [each.mesh for each in (*importer.shardings.values(), *specs) if each.mesh]
+    if not any(set(mesh.axes) <= set(own.axes) for own in own_meshes):
+        case = meshing.with_joined_axes(case)
     types = program_types(case, limited=False)
     known = Guesser(case, types, only_even=True).from_operands()
     outputs = tuple(evened(known.get(v), types[v].shape, case.mesh) for v in case.program.returns)

@@ -7,12 +7,11 @@ from msgspec.structs import replace
 
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case
-from shardcheck_oracles.data import Data, Scattered, Stored
+from shardcheck_oracles.data import Data, Scattered
 from shardcheck_oracles.infer import Types, program_types
 from shardcheck_oracles.ops.base import Movement
 from shardcheck_oracles.program import Program, Step
-from shardcheck_oracles.rewrite import retyped
-from shardcheck_oracles.tensor import NUMPY, DType, TensorType
+from shardcheck_oracles.tensor import TensorType, traits
 
 _FRACTION_BITS = 16
 _NEEDS_POSITIVES = ("sqrt", "rsqrt", "log", "log_plus_one", "power", "divide", "remainder")
@@ -53,6 +52,8 @@ def _exact_data(step: Step, place: int, types: Types) -> Data:
         bound = min(room, 2**30)
     elif isinstance(op, ops.DotGeneral | ops.Convolution):
         bound = math.isqrt(room // max(1, op.terms(types[step.operands[1]])))
+        if op.precision == "default":  # A matrix unit may round its operands to bfloat16.
+            bound = min(bound, traits("bf16").capacity)
     else:
         bound = min(
             8 if isinstance(op, ops.Elementwise | ops.RegionOp) else 2**10,
@@ -112,37 +113,3 @@ def with_model_data(case: Case, seed: int = 0) -> Case:
     """Fractions of the size that weights have, so that no activation saturates."""
     pairs = zip(case.inputs, _model_data(case, seed), strict=True)
     return replace(case, inputs=tuple(replace(given, data=data) for given, data in pairs))
-
-
-def promoted(case: Case, to: DType) -> Case:
-    """Computes every float in a wide type, where a fault cannot hide in the rounding."""
-    types = program_types(case)
-    wide: dict[str, DType] = {"float": to, "complex": "c128" if to == "f64" else "c64"}
-    fresh = iter(range(max(types) + 1, 3 * max(types) + 3))
-
-    def new(dtype: DType) -> DType:
-        return wide.get(TensorType(dtype, ()).traits.kind, dtype)
-
-    def converted(data: Data, old: TensorType, wider: TensorType) -> Data:
-        if not isinstance(data, Stored):
-            return data
-        is_one_value = len(data.content) == NUMPY[old.dtype].itemsize
-        array = data.array(old.shaped(()) if is_one_value else old)
-        return Stored.of(array.astype(NUMPY[wider.dtype]))
-
-    def around_bitcasts(program: Program) -> Program:
-        steps: list[Step] = []
-        for step in program.steps:
-            if isinstance(step.op, ops.BitcastConvert):
-                before, after = next(fresh), next(fresh)
-                steps += [
-                    Step((before,), ops.Convert(types[step.operands[0]].dtype), step.operands),
-                    Step((after,), step.op, (before,), source=step.source),
-                    replace(step, op=ops.Convert(new(step.op.dtype)), operands=(after,)),
-                ]
-            else:
-                steps.append(replace(step, regions=tuple(map(around_bitcasts, step.regions))))
-        return replace(program, steps=tuple(steps))
-
-    widened = retyped(case, lambda type_: type_.typed(new(type_.dtype)), converted)
-    return replace(widened, program=around_bitcasts(widened.program))

@@ -21,7 +21,7 @@ from shardcheck_generators.target import Target
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.data import Data, Stored
-from shardcheck_oracles.evaluate import expected_outputs
+from shardcheck_oracles.expected import expected_outputs
 from shardcheck_oracles.mesh import Axis, Mesh, Sharding
 from shardcheck_oracles.tensor import Array, DType, TensorType
 

@@ -103,16 +103,17 @@ def updates_within_one_shard(node: Node) -> bool:
     return bool(fits) and all(fits)
 
 
-def _is_a_dynamic_slice(node: Node) -> bool:
-    """A change of sharding is a copy, or for a result, a pass through a tuple."""
-    if node.opcode in ("copy", "tuple", "get-tuple-element"):
-        return any(map(_is_a_dynamic_slice, node.operands))
-    return node.opcode == "dynamic-slice"
-
-
 def splits_a_dynamic_slice(node: Node) -> bool:
-    """Each device then takes its shard with a second dynamic slice."""
-    return node.is_split and any(map(_is_a_dynamic_slice, (node, *node.operands)))
+    """Each device then takes its shard with a second one, which XLA moves up to the first."""
+    waiting, seen = [node] if node.is_split else [], set()
+    while waiting:
+        each = waiting.pop()
+        if each.opcode == "dynamic-slice":
+            return True
+        seen.add(each.instruction.name)
+        if each is node or not each.is_split:
+            waiting += [x for x in each.operands if x.instruction.name not in seen]
+    return False
 
 
 def combines_across_devices(node: Node) -> bool:
@@ -136,11 +137,14 @@ def splits_through_groups(node: Node) -> bool:
     return op.feature_groups * op.batch_groups > 1 and max(splits) > 1
 
 
-def splits_input_in_space_and_kernel(node: Node) -> bool:
+def splits_kernel_and_space(node: Node) -> bool:
+    """Where only the kernel is split in space, the partitioner splits the input to match."""
     if node.opcode != "convolution":
         return False
     op, (lhs, rhs) = attributes.convolution(node.instruction)[0], node.operands
-    return rhs.is_split and any(lhs.shards[dim] > 1 for dim in op.lhs_layout[2:])
+    in_space = [lhs.shards[dim] for dim in op.lhs_layout[2:]]
+    in_space += [rhs.shards[dim] for dim in op.rhs_layout[2:]]
+    return rhs.is_split and max(in_space, default=1) > 1
 
 
 def splits_features_and_result_in_space(node: Node) -> bool:

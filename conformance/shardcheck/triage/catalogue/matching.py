@@ -13,9 +13,10 @@ from shardcheck.triage.shrinking.shrink import is_valid
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.outcome import Outcome
+from shardcheck_oracles.program import Step
 from shardcheck_oracles.run import Environment, Finding
 
-_WHOLE_CASE_CURES = ("drop_option", "skip_pass", "off_coprime_axes")
+_WHOLE_CASE_CURES = ("drop_option", "skip_pass", "off_coprime_axes", "no_partial_sums")
 
 
 class Suspicion(NamedTuple):
@@ -33,6 +34,11 @@ def is_such_a_step(site: Site, classes: Sequence[str], tests: Sequence[str]) -> 
 def culprits(entry: Entry, places: Iterable[Site]) -> frozenset[int]:
     fitting = (site for site in places if is_such_a_step(site, entry.ops, entry.step))
     return frozenset(value for site in fitting for value in site.step.results)
+
+
+def culprit_steps(entry: Entry, case: Case) -> list[Step]:
+    values = culprits(entry, sites(case))
+    return [step for step in case.program.walk() if not values.isdisjoint(step.results)]
 
 
 def meets_condition(entry: Entry, nodes: Iterable[Node]) -> bool:

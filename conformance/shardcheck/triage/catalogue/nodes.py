@@ -68,3 +68,6 @@ def nodes(text: str) -> Iterator[Node]:
                 for index, (_, part) in enumerate(elements(i.shape) if i.is_tuple else ()):
                     named[f"{i.name}#{index}"] = Node(element, *(leaves[part] or [((), ())])[0], ())
                 yield named[i.name]
+                if i.opcode == "tuple":  # The module's results get their shardings here.
+                    pairs = zip(leaves, named[i.name].operands, strict=False)
+                    yield from (Node(element, *leaf, (operand,)) for leaf, operand in pairs)

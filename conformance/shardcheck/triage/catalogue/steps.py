@@ -240,6 +240,11 @@ def updates(site: Site) -> bool:
     return site.partitioned and (isinstance(site.op, ops.DynamicUpdateSlice) or site.transposed)
 
 
+def slices(site: Site) -> bool:
+    """Written as a dynamic slice, or as the gradient of an update."""
+    return isinstance(site.op, ops.DynamicSlice) or site.transposed
+
+
 def start_out_of_range(site: Site) -> bool:
     return must_clamp(site.case, site.step)
 

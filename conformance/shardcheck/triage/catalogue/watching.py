@@ -7,7 +7,7 @@ from msgspec.structs import astuple, replace
 
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case
-from shardcheck_oracles.evaluate import case_values
+from shardcheck_oracles.expected import case_values
 from shardcheck_oracles.program import Step
 from shardcheck_oracles.rewrite import map_steps
 from shardcheck_oracles.tensor import Array, Ints, widen

@@ -11,7 +11,7 @@ from shardcheck_oracles import ops
 from shardcheck_oracles.bounds import Value
 from shardcheck_oracles.case import Case, Input
 from shardcheck_oracles.data import Stored, filler
-from shardcheck_oracles.evaluate import case_values
+from shardcheck_oracles.expected import case_values
 from shardcheck_oracles.guessing import Guesser
 from shardcheck_oracles.infer import case_types
 from shardcheck_oracles.layout import evened

@@ -11,7 +11,8 @@ from shardcheck.triage.shrinking import simplify
 from shardcheck.triage.shrinking.cuts import Cuts
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case
-from shardcheck_oracles.evaluate import MAX_ITERATIONS, case_values
+from shardcheck_oracles.evaluate import MAX_ITERATIONS
+from shardcheck_oracles.expected import case_values
 from shardcheck_oracles.infer import case_types
 from shardcheck_oracles.outcome import Outcome
 from shardcheck_oracles.program import Step
