@@ -49,6 +49,14 @@ class Law(Struct, frozen=True, omit_defaults=True):
     """A collective that `other` must compile to, or the law has not been tested."""
 
 
+class Original(Struct, frozen=True):
+    """A user's own StableHLO, which says more than the program form can."""
+
+    text: str
+    meaning: str
+    """A digest of the case that it was read into."""
+
+
 class Case(Struct, frozen=True, omit_defaults=True):
     suite: str
     topic: str
@@ -65,6 +73,22 @@ class Case(Struct, frozen=True, omit_defaults=True):
     compiler_options: Options = ()
     measured: bool = False
     """Whether its tolerance is measured. On a real model, worst-case bounds allow anything."""
+    original: Original | None = None
+
+    def compiled_from(self, text: str) -> "Case":
+        return replace(self, original=Original(text, self._meaning))
+
+    @property
+    def _meaning(self) -> str:
+        ends = [(given.type, given.sharding) for given in self.inputs]
+        parts = (self.mesh, ends, self.program, self.outputs, self.execution, self.partitioner)
+        return hashlib.blake2b(msgspec.json.encode(parts), digest_size=8).hexdigest()
+
+    @property
+    def text_as_given(self) -> str | None:
+        """What to compile in place of the program, unless the case has been edited since."""
+        original = self.original
+        return original.text if original and original.meaning == self._meaning else None
 
     @property
     def id(self) -> str:

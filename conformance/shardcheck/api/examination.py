@@ -15,10 +15,11 @@ from shardcheck.api.proof import Exposure, Proof
 from shardcheck.backends.backend import Backend
 from shardcheck.backends.checker import Checker
 from shardcheck.errors import UnprovedError
-from shardcheck.inputs.modules import parsing
 from shardcheck.inputs.modules.module import Module, read_module
+from shardcheck.inputs.modules.parsing import PARSING_SECONDS
 from shardcheck.inputs.workload import DEFAULT_MEMORY, Context
 from shardcheck.platforms.options import DEFAULT_CPU_DEVICES, BackendOptions
+from shardcheck.protocol import calls
 from shardcheck.running.session import Session, new_summary
 from shardcheck.storage import store
 from shardcheck_oracles.case import Case, Partitioner
@@ -70,7 +71,13 @@ def first_line(error: object) -> str:
 class Examination:
     def __init__(self, backend: Backend, writer: store.RunWriter, options: Options) -> None:
         self.backend, self.session, self.proof = backend, Session(backend, writer), Proof()
-        self.context = Context(backend.first, DEFAULT_MEMORY, writer.add_note, writer.add_gap)
+        self.context = Context(
+            backend.first,
+            DEFAULT_MEMORY,
+            writer.add_note,
+            writer.add_gap,
+            self.session.record_simulated,
+        )
         self._options, self._started = options, time.monotonic()
         # A second worker measures the tolerances anew, which costs about as much as it saves.
         self._checkers = backend.checkers(options.get("workers") or 1)
@@ -78,7 +85,9 @@ class Examination:
         self._lock = threading.Lock()
 
     def module(self, traced: "Traced", name: str) -> Module:
-        return read_module(parsing.parse(traced.text, "mlir", name, self.backend.first), name)
+        return read_module(
+            self.backend.first.call(calls.as_hlo(traced.text), PARSING_SECONDS), name
+        )
 
     def tell(self, what: str) -> None:
         wanted = self._options.get("progress")

@@ -199,6 +199,19 @@ def parse_hlo(text: str) -> Any:
     return getattr(xla_client, "hlo", xla_client._xla).hlo_module_from_text(text)
 
 
+def from_bytecode(data: bytes) -> str:
+    """`jax.export` writes the versioned dialect, which is turned back into StableHLO."""
+    from jax.extend.mlir import deserialize_portable_artifact
+    from jaxlib.mlir import ir
+
+    module = ir.Module.parse(data)
+    if "vhlo." in str(module):
+        module = deserialize_portable_artifact(data)
+    return (
+        module if isinstance(module, str) else str(module.operation.get_asm(enable_debug_info=True))
+    )
+
+
 def mlir_to_hlo(text: str) -> Any:
     from jax._src.lib import _jax
 

@@ -45,7 +45,8 @@ _ANSWERS = dict(
         calls.partitioner_inputs.answered_by(sharded_module.partitioner_inputs),
         calls.screen.answered_by(screen.screen),
         calls.first_wrong_pass.answered_by(attribution.first_wrong_pass),
-        calls.normalised.answered_by(parsers.normalised),
+        calls.parsed.answered_by(parsers.entries),
+        calls.as_hlo.answered_by(parsers.as_hlo),
         calls.as_stablehlo.answered_by(parsers.as_stablehlo),
     ]
 )

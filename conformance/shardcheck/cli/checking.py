@@ -38,7 +38,7 @@ def _gigabytes(text: str) -> float:
 )
 @with_settings
 def check(settings: Settings, path: Path, memory: float) -> int:
-    """Checks an HLO or MLIR module, an MPI trace, or an Orbax checkpoint or _sharding file."""
+    """Checks an HLO or MLIR module, a dump folder, an MPI trace or an Orbax checkpoint."""
     from shardcheck.cli import frame
     from shardcheck.inputs.recognise import read_input
     from shardcheck.inputs.workload import Context
@@ -56,7 +56,13 @@ def check(settings: Settings, path: Path, memory: float) -> int:
 
     def work(session: "Session", checkers: "Sequence[Checker]") -> None:
         writer = session.writer
-        context = Context(checkers[0], int(memory * 2**30), writer.add_note, writer.add_gap)
+        context = Context(
+            checkers[0],
+            int(memory * 2**30),
+            writer.add_note,
+            writer.add_gap,
+            session.record_simulated,
+        )
         session.spread(checkers, workload.cases(context), session.check)
 
     devices = min(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from shardcheck.backends.checker import Checker
 from shardcheck_oracles.case import Case
+from shardcheck_oracles.outcome import Outcome
 
 MAX_FILE_BYTES = 512 << 20
 DEFAULT_MEMORY = 4 << 30
@@ -17,6 +18,8 @@ class Context(NamedTuple):
     """Tells the user what was scaled, emulated, inferred or left out."""
     gap: Callable[[str], None]
     """Records a part of the input that gets no case, and so leaves the run unproved."""
+    judged: Callable[[Case, Outcome, dict[str, str]], None]
+    """Records a verdict that needed no backend, with the files that show it."""
 
     @property
     def devices(self) -> int:

@@ -66,6 +66,9 @@ def case_source(case: Case, types: Types) -> str:
         ]
     )
     match case.execution:
+        case "jit" if text := case.text_as_given:
+            lines.append(f"module = {_text_source(text)}")
+            call = f"module_call(mesh, module, {placed}, log, options)"
         case "jit":
             lines.append(f"out_shardings = [{', '.join(map(sharding_source, case.outputs))}]")
             lines += ["", "", *Writer(types).function("program", case.program, mesh)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, ParamSpec, TypeVar
 
 from shardcheck.platforms.options import BackendOptions, Membership
 from shardcheck_oracles.compiling import Option
@@ -14,6 +14,18 @@ if TYPE_CHECKING:  # The first worker starts before the parent has imported NumP
 
 Arguments = ParamSpec("Arguments")
 Answer = TypeVar("Answer")
+
+
+class Parsed(NamedTuple):
+    """One public function of a user's module."""
+
+    name: str
+    hlo: str
+    """As XLA prints it."""
+    stablehlo: str = ""
+    """What to compile, if it can be compiled as given."""
+    input_shardings: Sequence[str] = ()
+    output_shardings: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -53,5 +65,6 @@ partitioner_inputs: "Call[[Case, Environment], list[str]]" = Call("partitioner_i
 screen: "Call[[Sequence[Case], Environment], list[Outcome] | Failure]" = Call("screen")
 first_wrong_pass: "Call[[Case, Environment, str], str | None]" = Call("first_wrong_pass")
 
-normalised: "Call[[str, str], tuple[str, str]]" = Call("normalised")
+parsed: "Call[[str | bytes, str], tuple[list[Parsed], str]]" = Call("parsed")
+as_hlo: "Call[[str], str]" = Call("as_hlo")
 as_stablehlo: "Call[[str], str]" = Call("as_stablehlo")

@@ -97,6 +97,16 @@ class Session:
             return result, []
         return result, self.triage(self.investigation(checker), case, ran, result.outcome)
 
+    def record_simulated(self, case: Case, outcome: Outcome, texts: dict[str, str]) -> None:
+        """For another compiler's output, which this backend can neither run nor shrink."""
+        self.record(case, outcome, 0)
+        if outcome.failed:
+            ops = tuple(dict.fromkeys(case.program.op_names()))
+            finding = Finding(
+                outcome.verdict, None, ops, case, outcome, (case.id,), partitioned="wrong"
+            )
+            self.writer.add_finding(finding, texts)
+
     def explain(self, checker: Checker, unshrunk: Finding) -> None:
         ran = checker.with_given_options(unshrunk.case)
         self.triage(self.investigation(checker), unshrunk.case, ran, unshrunk.outcome)

@@ -65,7 +65,7 @@ def _unjudged(report: Report) -> Iterator[str]:
     if explicit >= 4 * _FEW_CASES and report.retried > _MOST_RETRIED * explicit:
         yield f"JAX refused an op in {report.retried} of the {explicit} cases on explicit axes"
     for (suite, topic), counts in report.topics.items():
-        if suite not in SUITES and topic != WHOLE_MODULE and not judged(counts):
+        if suite not in SUITES and not topic.startswith(WHOLE_MODULE) and not judged(counts):
             yield f"no case of {topic} got a verdict"
 
 

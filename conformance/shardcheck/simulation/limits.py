@@ -30,7 +30,7 @@ def can_screen(case: Case) -> bool:
 def can_pack(case: Case) -> bool:
     return (
         case.execution == "jit"
-        and not case.law
+        and not (case.law or case.original)
         and not any(i.sharding.unreduced for i in case.inputs)
     )
 

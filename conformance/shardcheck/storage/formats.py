@@ -1,7 +1,10 @@
 """Reads and writes the JSON files that users keep."""
 
+import gzip
+import io
 import json
 import os
+import zlib
 from pathlib import Path
 from typing import TypeVar
 
@@ -29,15 +32,30 @@ class _CaseFile(Struct):
     case: Case
 
 
-def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
+def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
+    """A name that ends in `.gz` is unpacked, and the limit holds for what it unpacks to."""
     try:
-        if path.stat().st_size > limit:
-            raise UsageError(f"{path} is over the limit of {limit >> 20} MB")
-        return path.read_text("utf-8-sig")
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+        if path.stat().st_size <= limit:
+            with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+                data = file.read(limit + 1) if path.suffix == ".gz" else file.read()
+            if len(data) <= limit:
+                return data
+    except (OSError, EOFError, zlib.error) as error:
+        raise UsageError(
+            f"cannot read {path}: {getattr(error, 'strerror', None) or error}"
+        ) from None
+    raise UsageError(f"{path} is over the limit of {limit >> 20} MB")
+
+
+def as_text(data: bytes, origin: object) -> str:
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not UTF-8 text (byte {error.start})") from None
+        raise UsageError(f"{origin} is not UTF-8 text (byte {error.start})") from None
+
+
+def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
+    return as_text(read_bytes(path, limit), path)
 
 
 def decoded(text: str | bytes, type_: type[T], origin: object) -> T:

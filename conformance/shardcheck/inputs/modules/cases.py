@@ -1,5 +1,6 @@
 """The cases of a module: each distinct instruction by itself, and then the whole."""
 
+import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Iterator
@@ -8,19 +9,21 @@ from functools import partial
 import numpy as np
 from msgspec.structs import replace
 
+from shardcheck.errors import UsageError
 from shardcheck.inputs.folding import folded
-from shardcheck.inputs.modules import fallback, instructions, values
+from shardcheck.inputs.modules import fallback, instructions, original, partitioned, values
 from shardcheck.inputs.modules.instructions import without_sources
-from shardcheck.inputs.modules.module import Module, read_module, with_even_ends
+from shardcheck.inputs.modules.module import Module, PartitionedError, read_module, with_even_ends
 from shardcheck.inputs.modules.scaling import scaled_down
 from shardcheck.inputs.workload import Context, Workload
+from shardcheck.protocol.calls import Parsed
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.data import Stored
 from shardcheck_oracles.expected import expected_outputs
 from shardcheck_oracles.infer import case_types, program_types
 from shardcheck_oracles.measuring import FEW_SAMPLES, is_judged
-from shardcheck_oracles.outcome import Witness
+from shardcheck_oracles.outcome import Observation, Witness
 from shardcheck_oracles.program import Step
 from shardcheck_oracles.promotion import promoted
 from shardcheck_oracles.rewrite import map_steps
@@ -29,8 +32,6 @@ from shardcheck_oracles.tensor import DType, InvalidCaseError, TensorType
 _SMALL_ENOUGH = 1 << 16
 """Elements. A case with no more than this keeps its true sizes."""
 _COUNTER, _TRIPS = TensorType("s32", ()), 2
-_BYTES_PER_ELEMENT = 64
-"""Of the budget, for each element of each value: the oracle keeps all of them, with slack."""
 
 
 def _elements(case: Case) -> int:
@@ -40,7 +41,7 @@ def _elements(case: Case) -> int:
 def fitted(case: Case, context: Context) -> Case | None:
     """The case at a size that the budget allows, and on the devices that there are."""
     case = scaled_down(case) if _elements(case) > _SMALL_ENOUGH else case
-    if _elements(case) * _BYTES_PER_ELEMENT > context.memory:
+    if _elements(case) * original.BYTES_PER_ELEMENT > context.memory:
         return None
     return folded(with_even_ends(case), context.devices)
 
@@ -83,18 +84,16 @@ def _traffic(witness: Witness) -> str:
     return f"{listed}; {moved:,} bytes moved and {witness.memory:,} planned on each device"
 
 
+def _note_plan(seen: Observation, how: str, context: Context) -> None:
+    failure = seen.failure and seen.failure.message.partition("\n")[0][:200]
+    context.note(f"At its true size, compiled {how}: {failure or _traffic(seen.witness)}.")
+
+
 def _true_size_plans(module: Module, context: Context) -> None:
     case = with_even_ends(module.case)
     for partitioner in context.checker.environment.partitioners:
         seen = context.checker.plan(replace(case, partitioner=partitioner))
-        found = (
-            seen.failure.message.partition("\n")[0][:200]
-            if seen.failure
-            else _traffic(seen.witness)
-        )
-        context.note(
-            f"At its true size, compiled by {seen.witness.partitioner or partitioner}: {found}."
-        )
+        _note_plan(seen, f"by {seen.witness.partitioner or partitioner}", context)
 
 
 def _widest_float(context: Context) -> DType:
@@ -152,14 +151,21 @@ def _whole(module: Module, context: Context) -> Iterator[Case]:
             yield replace(case, partitioner=partitioner)
 
 
-def _cases(module: Module, context: Context) -> Iterator[Case]:
+def _cases(parsed: Parsed, module: Module, optimized: str, context: Context) -> Iterator[Case]:
     mesh = module.case.mesh
     context.note(f"The annotations fit the mesh {mesh}.")
     if mesh.size > context.devices:
         context.note(f"Folded: the mesh is cut to {context.devices} devices, for want of more.")
     for remark in module.importer.remarks:
         context.note(remark)
+    if optimized:
+        partitioned.compare(module, optimized, context)
+    as_given = original.as_given(parsed, module, context)
+    if as_given:
+        yield as_given
     yield from _whole(module, context)
+    for move in original.shardy_moves(module):
+        yield from [values.with_exact_data(small)] if (small := fitted(move, context)) else []
     parts = (
         _instructions(module, context),
         hazards(module.case, context),
@@ -168,10 +174,33 @@ def _cases(module: Module, context: Context) -> Iterator[Case]:
     for case in itertools.chain(*parts):
         for partitioner in context.checker.environment.partitioners:
             yield replace(case, partitioner=partitioner)
-    if mesh.size <= context.devices:
+    if as_given:
+        _note_plan(context.checker.observe(as_given), "as given", context)
+    elif mesh.size <= context.devices:
         _true_size_plans(module, context)
 
 
-def module_workload(text: str, origin: str) -> Workload:
-    module = read_module(text, origin)
-    return Workload(module.case.mesh.size, partial(_cases, module))
+def _replays(cases: list[Case], unread: list[str], context: Context) -> Iterator[Case]:
+    context.note(
+        f"It is already partitioned, so only its distinct collectives ({len(cases)}) are replayed, "
+        "on generated data."
+    )
+    if unread:
+        context.gap(f"{len(unread)} collectives were not checked, such as {unread[0]}")
+    for case in cases:
+        if small := fitted(case, context):
+            yield small
+        else:
+            context.gap(f"an {case.topic} cannot be scaled to fit the memory budget")
+
+
+def module_workload(parsed: Parsed, origin: str, optimized: str = "") -> Workload:
+    """`optimized` is what a compiler made of it."""
+    devices = partitioned.devices_of(parsed.hlo)
+    if devices == 1 or "is_scheduled=true" not in parsed.hlo.partition("\n")[0]:
+        with contextlib.suppress(PartitionedError):
+            module = read_module(parsed.hlo, origin)
+            return Workload(module.case.mesh.size, partial(_cases, parsed, module, optimized))
+    if devices == 1:
+        raise UsageError(f"{origin} has collectives outside manual regions, but no num_partitions")
+    return Workload(devices, partial(_replays, *partitioned.distinct_collectives(parsed.hlo)))

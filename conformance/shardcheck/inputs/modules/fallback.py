@@ -47,7 +47,7 @@ def _module_text(module: Module, lacking: Lacking, types: list[TensorType]) -> s
 
 def _split(type_: TensorType, own: Sharding | None, module: Module, mesh: Mesh) -> Sharding:
     """Its annotation, or else its longest dimension that the mesh divides."""
-    if own and mesh == module.prime_mesh and (found := meshing.expressed(mesh, own)):
+    if own and mesh == module.unjoined.mesh and (found := meshing.expressed(mesh, own)):
         return evened(found, type_.shape, mesh)
     whole = Sharding.replicated(type_.rank)
     dims = [dim for dim, size in enumerate(type_.shape) if size % mesh.size == 0]
@@ -64,8 +64,8 @@ def _case(module: Module, lacking: Lacking, context: Context) -> Case | None:
         text = context.checker.call(calls.as_stablehlo(_module_text(module, lacking, types)))
     except (HarnessError, WorkerLostError):
         return None
-    fits = 1 < module.prime_mesh.size <= context.devices
-    mesh = module.prime_mesh if fits else Mesh.over([Axis("x", min(2, context.devices))])
+    fits = 1 < module.unjoined.mesh.size <= context.devices
+    mesh = module.unjoined.mesh if fits else Mesh.over([Axis("x", min(2, context.devices))])
     given = [
         module.importer.shardings.get(n) for operand in lacking.operands for n in operand.numbers
     ]

@@ -99,6 +99,8 @@ def _frontend(i: Instruction, key: str) -> str:
 def _source(i: Instruction, frames: dict[str, str]) -> str:
     if place := re.search(r'source_file="(.{2,}?)" source_line=(\d+)', i.attributes):
         return f"{place[1]}:{place[2]}"
+    if move := re.search(r'op_name="(sdy\.\w+)"', i.attributes):
+        return f"{move[1]} {i.name}"
     frame = re.search(r"stack_frame_id=(\d+)", i.attributes)
     return frames.get(frame[1], i.name) if frame else i.name
 

@@ -24,7 +24,7 @@ def _prime_mesh(sizes: Iterable[int], devices: Ints) -> Mesh:
     return Mesh(tuple(Axis(chr(ord("a") + i), size) for i, size in enumerate(primes)), devices)
 
 
-def has_own_names(mesh: Mesh) -> bool:
+def _has_own_names(mesh: Mesh) -> bool:
     """A tiled sharding has only numbers for its axes."""
     return mesh.size > 1 and not any(name.isdigit() for name in mesh.names)
 
@@ -54,14 +54,15 @@ def expressed(mesh: Mesh, sharding: Sharding) -> Sharding | None:
     return None if None in found else Sharding(tuple(dims), unreduced)
 
 
-def common_mesh(shardings: Iterable[Sharding]) -> Mesh:
+def common_mesh(shardings: Iterable[Sharding], declared: Iterable[Mesh] = ()) -> Mesh:
     """The mesh that fits the most: the module's own, or else one of prime axes."""
     uses = Counter(each for each in shardings if each.mesh)
     meshes = Counter(each.mesh for each in uses.elements() if each.mesh)
     count = max((mesh.size for mesh in meshes), default=1)
     own = [mesh for mesh, _ in meshes.most_common() if mesh.size == count][:_ORDERS_TRIED]
     in_order = tuple(range(count))
-    candidates = [_without_unit_axes(mesh) for mesh in own if has_own_names(mesh)]
+    named = (mesh for mesh in (*own, *declared) if mesh.size == count and _has_own_names(mesh))
+    candidates = list(map(_without_unit_axes, named))
     candidates += [_prime_mesh(mesh.shape[::way], in_order) for mesh in own for way in (1, -1)]
     candidates += [_prime_mesh(mesh.shape, mesh.devices) for mesh in own]
 

@@ -15,10 +15,14 @@ from shardcheck_oracles.data import Counting
 from shardcheck_oracles.guessing import Guesser
 from shardcheck_oracles.infer import Types, program_types
 from shardcheck_oracles.layout import evened
-from shardcheck_oracles.mesh import Mesh, Sharding
+from shardcheck_oracles.mesh import Sharding
 from shardcheck_oracles.program import Program, Step
 from shardcheck_oracles.rewrite import map_shardings, map_steps, without_dead_steps
 from shardcheck_oracles.tensor import InvalidCaseError, require
+
+
+class PartitionedError(UsageError):
+    """The module is each device's own program."""
 
 
 class Module(NamedTuple):
@@ -26,7 +30,8 @@ class Module(NamedTuple):
     """Its data is still to be chosen, and its shardings may not divide its inputs and outputs."""
     types: Types
     importer: Importer
-    prime_mesh: Mesh
+    unjoined: Case
+    """The same, before axes that are only used together were joined."""
 
 
 def read_module(text: str, origin: str) -> Module:
@@ -77,9 +82,9 @@ def _read(importer: Importer) -> Module:
         lines = [f"{importer.origin} has invalid shardings:", *importer.problems[:20]]
         raise UsageError("\n  ".join(lines))
     if has_global_collectives(program.steps):
-        raise InvalidCaseError("it is already partitioned; give the dump from before optimizations")
+        raise PartitionedError(f"{importer.origin} is already partitioned")
     specs = list(_specs(program))
-    mesh = meshing.common_mesh([*importer.shardings.values(), *specs])
+    mesh = meshing.common_mesh([*importer.shardings.values(), *specs], importer.meshes.values())
     program, lost = meshing.on_mesh(program, mesh, importer.manual)
     if lost:
         remark = (
@@ -97,13 +102,18 @@ def _read(importer: Importer) -> Module:
     if case.has_partial_sums or any(spec.unreduced for spec in _specs(program)):
         case = _with_sums_taken(case, importer.numbers)
         importer.remarks["Where it is lowered again, unreduced values are summed at once."] = None
+    unjoined = case
     own_meshes = [each.mesh for each in (*importer.shardings.values(), *specs) if each.mesh]
-    if not any(set(mesh.axes) <= set(own.axes) for own in own_meshes):
+    if not any(set(mesh.axes) <= set(own.axes) for own in (*own_meshes, *importer.meshes.values())):
         case = meshing.with_joined_axes(case)
     types = program_types(case, limited=False)
+    return Module(_with_outputs(case, types), types, importer, _with_outputs(unjoined, types))
+
+
+def _with_outputs(case: Case, types: Types) -> Case:
     known = Guesser(case, types, only_even=True).from_operands()
-    outputs = tuple(evened(known.get(v), types[v].shape, case.mesh) for v in case.program.returns)
-    return Module(replace(case, outputs=outputs), types, importer, mesh)
+    outputs = (evened(known.get(v), types[v].shape, case.mesh) for v in case.program.returns)
+    return replace(case, outputs=tuple(outputs))
 
 
 def with_even_ends(case: Case) -> Case:

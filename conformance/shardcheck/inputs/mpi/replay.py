@@ -10,7 +10,7 @@ import numpy as np
 from shardcheck.errors import HarnessError, UsageError
 from shardcheck.inputs.mpi import semantics, steps
 from shardcheck.inputs.mpi.semantics import COLLECTING, PERSONAL
-from shardcheck.inputs.mpi.steps import REDUCTIONS, Exchange
+from shardcheck.inputs.mpi.steps import REDUCTIONS, Counts, Exchange
 from shardcheck.inputs.mpi.trace import Trace
 from shardcheck.inputs.workload import Context, Workload
 from shardcheck_generators import basics
@@ -128,7 +128,7 @@ def step_case(
 
 def _supports(context: Context, action: str, **native: bool) -> bool:
     counts = np.ones((2, 2), int) * ([[1], [0]] if action == "bcast" else 1)
-    probe = step_case(Exchange(action, (), "s32"), counts, **native)
+    probe = step_case(Exchange(action, Counts(), "s32"), counts, **native)
     return context.checker.judged(probe).verdict in ("pass", "mismatch")
 
 
@@ -143,7 +143,7 @@ def _cases(exchanges: list[Exchange], ranks: int, context: Context) -> Iterator[
     for step in exchanges:
         # The root is kept, at a place that the folded mesh has.
         members = np.roll((step.root + np.arange(kept)) % ranks, step.root % kept)
-        counts = np.array(step.counts)[np.ix_(members, members)]
+        counts = step.counts.among(members)
         rows = kept if step.action in PERSONAL + COLLECTING + ("scan", "exscan") else 1
         divisor = -(-kept * rows * int(counts.max()) * _BYTES_PER_ELEMENT // context.memory) or 1
         uneven = step.action.endswith("v") or step.action == "reducescatter"

@@ -1,5 +1,6 @@
 """Reads the lines of a trace into each rank's calls, whichever dialect they are in."""
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,6 +12,8 @@ from shardcheck_oracles.scope import MAX_DEVICES
 from shardcheck_oracles.tensor import Ints
 
 BYTE, DOUBLE, LAST_TYPE_CODE = 6, 0, 59
+DERIVED = -1
+"""The code of any type that a program made itself, and of MPI_DATATYPE_NULL."""
 _MOST_ELEMENTS = 1 << 48
 
 # The fields of each action, in each of its forms. Plural fields have one value for each rank.
@@ -32,12 +35,14 @@ _FORMS: dict[str, list[str]] = {
     "sendrecv": ["count peer rcount source", "count peer rcount source type rtype"],
     "barrier": [""],
 }
-_POINT_TO_POINT = ("send", "isend", "ssend", "bsend", "recv", "irecv")
+_NONBLOCKING = {f"i{name}": name for name in _FORMS if name != "sendrecv"}
+"""MPI matches these in the order in which they start, as it does the blocking ones."""
+_POINT_TO_POINT = ("send", "isend", "ssend", "issend", "bsend", "ibsend", "recv", "irecv")
 _LOCAL = (
     "init", "finalize", "comm_size", "comm_split", "comm_dup", "compute", "sleep", "location",
     "wait", "waitall", "waitany", "test", "testall", "testany", "testsome",
 )  # fmt: skip
-_ACTIONS = {*_FORMS, *_POINT_TO_POINT, *_LOCAL}
+_ACTIONS = {*_FORMS, *_NONBLOCKING, *_POINT_TO_POINT, *_LOCAL}
 _CAMEL_CASE = re.compile(r"Isend|Irecv|[a-z]+[A-Z]\w*")
 _START = re.compile(rf"(?<!\S)\d+\s+(?:{'|'.join(sorted(_ACTIONS))})(?!\S)", re.I)
 
@@ -46,7 +51,7 @@ class Line(NamedTuple):
     where: str
     rank: int
     action: str
-    """As it was spelled."""
+    """As it was spelled, but without the `i` of a nonblocking collective."""
     words: Sequence[str]
 
 
@@ -92,14 +97,15 @@ def _lines(path: Path, text: str) -> Iterator[Line]:
                 raise UsageError(f"{where}: rank {rank} is over the limit of {MAX_DEVICES} ranks")
             if action.lower() in ("init", "finalize"):
                 finished[int(rank)] = action.lower() == "finalize"
-            yield Line(where, int(rank), action, words)
+            is_nonblocking = action.lower() in _NONBLOCKING
+            yield Line(where, int(rank), action[1:] if is_nonblocking else action, words)
     if unfinished := [rank for rank, done in finished.items() if not done]:
         raise UsageError(f"{path} is cut short: rank {unfinished[0]} never gets to finalize")
 
 
 def _numbers(line: Line) -> list[int]:
     try:
-        return [int(float(word)) for word in line.words]
+        return list(map(int, map(float, line.words)))
     except (ValueError, OverflowError):
         raise UsageError(
             f"{line.where}: {line.action} takes numbers, not {' '.join(line.words)[:60]!r}"
@@ -137,7 +143,7 @@ def _fields(line: Line, forms: Sequence[str], ranks: int) -> dict[str, Ints] | N
         ]
         if sum(width for _, width in widths) == len(numbers):
             values = iter(numbers)
-            fields = {name: tuple(next(values) for _ in range(width)) for name, width in widths}
+            fields = {name: tuple(itertools.islice(values, width)) for name, width in widths}
             if "offsets" in fields and "type" in fields and line.action.lower() == "allgatherv":
                 types = numbers[1 + ranks : 3 + ranks]
                 # Displacements moved behind the types in September 2013.
@@ -190,10 +196,10 @@ def _calls(line: Line, ranks: int, tagged: bool, default_type: int) -> Iterator[
     (root,) = fields.get("root") or fields.get("peer", (0,))
     if (
         min(sent + received, default=0) < 0
-        or not 0 <= min(type_, received_type) <= max(type_, received_type) <= LAST_TYPE_CODE
+        or not DERIVED <= min(type_, received_type) <= max(type_, received_type) <= LAST_TYPE_CODE
     ):
         raise UsageError(
-            f"{line.where}: a count is negative, or a datatype code is not 0 to {LAST_TYPE_CODE}"
+            f"{line.where}: a count is negative, or a datatype code is not -1 to {LAST_TYPE_CODE}"
         )
     if max(sent + received, default=0) > _MOST_ELEMENTS:
         raise UsageError(f"{line.where}: a count is over the limit of {_MOST_ELEMENTS}")

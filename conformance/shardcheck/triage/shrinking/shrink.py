@@ -76,8 +76,9 @@ class Shrinker:
 
     @property
     def _frozen(self) -> bool:
-        """An opaque op's results hold for its very inputs alone."""
-        return any(isinstance(step.op, ops.Opaque) for step in self.case.program.steps)
+        """An opaque op's results hold for its very inputs alone, and a user's text for its case."""
+        is_opaque = any(isinstance(step.op, ops.Opaque) for step in self.case.program.steps)
+        return is_opaque or self.case.original is not None
 
     def _adopts(self, candidate: Case) -> bool:
         name = renumbered(candidate).id
@@ -109,6 +110,8 @@ class Shrinker:
             return
         if self.case.compiler_options:
             self._first([replace(self.case, compiler_options=())])
+        if self.case.original:
+            self._first([replace(self.case, original=None)])
         if self._frozen:
             return
         cuts = Cuts(self.case)
