@@ -18,12 +18,17 @@ shardcheck.assert_conforms(layer, x, w, cases=int(cases), seed=int(seed), out=ou
 """
 
 
+def cases_in(folder):
+    summary = store.read_summary(folder)
+    return sum(summary.counts.values()) + summary.screened
+
+
 def measure(name, *args):
     """The folder for the results is the last argument."""
     folder, started = scratch() / "out", cpu_seconds()
     command = [sys.executable, *map(str, args), folder]
     subprocess.run(command, capture_output=True, check=False, cwd=folder.parent)
-    spent, cases = cpu_seconds() - started, sum(store.read_summary(folder).counts.values())
+    spent, cases = cpu_seconds() - started, cases_in(folder)
     print(f"{name}: {cases} cases, {spent / cases * 1e3:.0f} CPU ms a case", flush=True)
     return folder
 

@@ -56,18 +56,22 @@ def shapes(mesh: Mesh, *, min_rank: int = 0, max_rank: int = 5) -> st.SearchStra
 
 
 def _splitting(choose: Choices, shape: Ints, mesh: Mesh, *, uneven: bool) -> Sharding:
-    """Seven draws in eight split something, where anything can be. It shrinks to one split."""
-    loose = mesh.names if uneven else ()
-    drawn = basics.fitting_sharding(choose, shape, mesh, mesh.names, uneven=loose)
+    """Most draws split something, where anything can be. It shrinks to one split."""
     splits = [
         Sharding.replicated(len(shape)).with_dim(dim, [axis.name])
         for axis in mesh.axes
         for dim, size in enumerate(shape)
         if axis.size > 1 and (uneven or size % axis.size == 0)
     ]
-    if mesh.extent(drawn.splitting) > 1 or not splits or choose.chance(1 / 8):
-        return drawn
-    return choose.pick(splits)
+    if not splits:
+        return Sharding.replicated(len(shape))
+    # Drawn first, so that the shortest draw on any mesh is this one.
+    single = choose.pick(splits)
+    if not choose.chance(3 / 4):
+        return single
+    loose = mesh.names if uneven else ()
+    drawn = basics.fitting_sharding(choose, shape, mesh, mesh.names, uneven=loose)
+    return drawn if mesh.extent(drawn.splitting) > 1 or choose.chance(1 / 3) else single
 
 
 def shardings(

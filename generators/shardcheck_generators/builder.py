@@ -74,7 +74,7 @@ class Draft:
 class Builder:
     """One region. What it needs from outside, it asks its parent for and takes as a parameter."""
 
-    def __init__(self, draft: Draft, parent: "Builder | None" = None) -> None:
+    def __init__(self, draft: Draft, parent: Builder | None = None) -> None:
         self.draft, self.parent, self.choose = draft, parent, draft.choose
         self.mesh: Mesh = parent.mesh if parent else draft.mesh
         self.linear: bool = parent.linear if parent else False

@@ -2,11 +2,8 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from typing import TypeVar
 
 from hypothesis import strategies as st
-
-T = TypeVar("T")
 
 _BLOCK, _UNBIASED = 1 << 1024, 1 << 20
 
@@ -26,11 +23,11 @@ class Choices:
         self._below = below
 
     @classmethod
-    def drawn(cls, draw: st.DrawFn) -> "Choices":
+    def drawn(cls, draw: st.DrawFn) -> Choices:
         return cls(lambda count: draw(_integers_below(count)))
 
     @classmethod
-    def drawn_in_blocks(cls, draw: st.DrawFn) -> "Choices":
+    def drawn_in_blocks(cls, draw: st.DrawFn) -> Choices:
         """Takes the choices as digits of long numbers, which is faster, and shrinks badly."""
         digits, span = 0, 1
 
@@ -53,10 +50,10 @@ class Choices:
     def chance(self, probability: float) -> bool:
         return self.below(256) >= 256 * (1 - probability)
 
-    def pick(self, options: Sequence[T]) -> T:
+    def pick[T](self, options: Sequence[T]) -> T:
         return options[self.below(len(options))]
 
-    def weighted(self, options: Sequence[T], weights: Sequence[float]) -> T:
+    def weighted[T](self, options: Sequence[T], weights: Sequence[float]) -> T:
         point = (self.below(4096) + 0.5) / 4096 * sum(weights)
         for option, weight in zip(options, weights, strict=True):
             point -= weight
@@ -64,20 +61,20 @@ class Choices:
                 return option
         return options[-1]
 
-    def subset(self, options: Iterable[T], probability: float = 0.5) -> tuple[T, ...]:
+    def subset[T](self, options: Iterable[T], probability: float = 0.5) -> tuple[T, ...]:
         return tuple(option for option in options if self.chance(probability))
 
-    def shuffled(self, options: Iterable[T]) -> tuple[T, ...]:
+    def shuffled[T](self, options: Iterable[T]) -> tuple[T, ...]:
         left = list(options)
         return tuple(left.pop(self.below(count)) for count in range(len(left), 0, -1))
 
-    def some(self, options: Iterable[T], at_least: int = 1) -> tuple[T, ...]:
+    def some[T](self, options: Iterable[T], at_least: int = 1) -> tuple[T, ...]:
         """At least this many of the options, in any order."""
         order = self.shuffled(options)
         return order[: self.integer(min(at_least, len(order)), len(order))]
 
 
-def strategy(
+def strategy[T](
     build: Callable[[Choices], T], source: Callable[[st.DrawFn], Choices] = Choices.drawn
 ) -> st.SearchStrategy[T]:
     @st.composite

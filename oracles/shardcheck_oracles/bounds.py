@@ -35,7 +35,7 @@ class Value(NamedTuple):
     def spread(self) -> Array:
         return np.zeros(self.array.shape) if self.slack is None else self.slack
 
-    def map(self, move: Callable[[Array], Array]) -> "Value":
+    def map(self, move: Callable[[Array], Array]) -> Value:
         """Rearranges the elements along with their slack."""
         return Value(move(self.array), None if self.slack is None else move(self.slack))
 

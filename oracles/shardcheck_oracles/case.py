@@ -44,7 +44,7 @@ class Law(Struct, frozen=True, omit_defaults=True):
 
     name: str
     route: str
-    other: "Case"
+    other: Case
     witness: str | None = None
     """A collective that `other` must compile to, or the law has not been tested."""
 
@@ -75,13 +75,15 @@ class Case(Struct, frozen=True, omit_defaults=True):
     """Whether its tolerance is measured. On a real model, worst-case bounds allow anything."""
     original: Original | None = None
 
-    def compiled_from(self, text: str) -> "Case":
+    def compiled_from(self, text: str) -> Case:
         return replace(self, original=Original(text, self._meaning))
 
     @property
     def _meaning(self) -> str:
-        ends = [(given.type, given.sharding) for given in self.inputs]
-        parts = (self.mesh, ends, self.program, self.outputs, self.execution, self.partitioner)
+        # An unpickled default is no longer left out, unless the case is decoded anew.
+        c = msgspec.json.decode(msgspec.json.encode(replace(self, original=None)), type=Case)
+        ends = [(given.type, given.sharding) for given in c.inputs]
+        parts = (c.mesh, ends, c.program, c.outputs, c.execution, c.partitioner)
         return hashlib.blake2b(msgspec.json.encode(parts), digest_size=8).hexdigest()
 
     @property
@@ -95,10 +97,10 @@ class Case(Struct, frozen=True, omit_defaults=True):
         return hashlib.blake2b(msgspec.json.encode(self), digest_size=8).hexdigest()
 
     @property
-    def sides(self) -> tuple["Case", ...]:
+    def sides(self) -> tuple[Case, ...]:
         return (self, self.law.other) if self.law else (self,)
 
-    def with_options(self, options: Options) -> "Case":
+    def with_options(self, options: Options) -> Case:
         """Adds these to both sides, in place of any of the same names."""
         law = self.law and replace(self.law, other=self.law.other.with_options(options))
         merged = dict(self.compiler_options) | dict(options)

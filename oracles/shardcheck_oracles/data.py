@@ -69,7 +69,7 @@ class Stored(Struct, frozen=True, tag="stored"):
     content: bytes
 
     @classmethod
-    def of(cls, array: Array) -> "Stored":
+    def of(cls, array: Array) -> Stored:
         return cls(array.tobytes())
 
     def array(self, type_: TensorType) -> Array:

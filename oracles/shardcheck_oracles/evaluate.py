@@ -152,7 +152,7 @@ class Lockstep:
             members = [[lanes[lane % len(lanes)] for lane in group] for lanes in operands]
             arrays = op.reference(len(group), *([v.array for v in values] for values in members))
             slacks = (op.group_slack(members) if self.bounded else ()) or [None] * len(group)
-            results.update(zip(group, map(settled, arrays, slacks), strict=True))
+            results.update(zip(group, map(settled, arrays, slacks, strict=True), strict=True))
         lanes = [results[lane] for lane in range(self.grid.size)]
         uniform = bounds.all_exact(lanes) and all(v.array is lanes[0].array for v in lanes)
         return lanes[:1] if uniform else lanes

@@ -174,7 +174,7 @@ def judge(
     for samples in (FEW_SAMPLES, MANY_SAMPLES):
         wanted = [expected_outputs(side, accuracy, samples) for side in case.sides]
         with np.errstate(all="ignore"):
-            sides = list(map(_judge_side, case.sides, wanted, observations))
+            sides = list(map(_judge_side, case.sides, wanted, observations, strict=True))
         outcome = max(sides, key=lambda side: (side.failed, side.verdict != "pass"))
         if not (case.measured and outcome.mismatch):
             break
@@ -183,6 +183,6 @@ def judge(
     return replace(
         outcome,
         witnesses=tuple(observation.witness for observation in observations),
-        sharded=any(map(_spreads_data, case.sides, wanted)),
+        sharded=any(map(_spreads_data, case.sides, wanted, strict=True)),
         note=observations[0].note,
     )

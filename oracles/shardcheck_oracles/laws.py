@@ -50,31 +50,31 @@ class Side:
     mesh: Mesh
     inputs: dict[int, Input] = field(default_factory=dict)
     steps: list[Step] = field(default_factory=list)
-    shown: list["Tensor"] = field(default_factory=list)
+    shown: list[Tensor] = field(default_factory=list)
 
     def _number(self) -> int:
         return len(self.inputs) + len(self.steps)
 
-    def given(self, sharding: Sharding, type_: TensorType | None = None) -> "Tensor":
+    def given(self, sharding: Sharding, type_: TensorType | None = None) -> Tensor:
         """An input. Both sides get the same data for their first, their second, and so on."""
         s, number = self.setting, self._number()
         data = Scattered(s.seed + 2 * len(self.inputs), s.low, s.high)
         self.inputs[number] = Input(type_ or s.type, data, sharding)
         return Tensor(self, number, sharding)
 
-    def split(self, axes: Axes) -> "Tensor":
+    def split(self, axes: Axes) -> Tensor:
         s = self.setting
         return self.given(s.base.with_dim(s.d, s.base.dims[s.d] + axes))
 
-    def unreduced(self, axes: Axes) -> "Tensor":
+    def unreduced(self, axes: Axes) -> Tensor:
         return self.given(replace(self.setting.base, unreduced=self.mesh.ordered(axes)))
 
-    def step(self, op: ops.AnyOp, sharding: Sharding, *operands: "Tensor") -> "Tensor":
+    def step(self, op: ops.AnyOp, sharding: Sharding, *operands: Tensor) -> Tensor:
         number = self._number()
         self.steps.append(Step((number,), op, tuple(x.number for x in operands), (sharding,)))
         return Tensor(self, number, sharding)
 
-    def case(self, topic: str, result: "Tensor") -> Case:
+    def case(self, topic: str, result: Tensor) -> Case:
         returned = [*self.shown, result]
         program = Program(tuple(self.inputs), tuple(self.steps), tuple(x.number for x in returned))
         outputs = tuple(x.sharding for x in returned)
@@ -88,7 +88,7 @@ class Tensor(NamedTuple):
     number: int
     sharding: Sharding
 
-    def _move(self, via: Via, target: Sharding) -> "Tensor":
+    def _move(self, via: Via, target: Sharding) -> Tensor:
         return self.side.step(ops.Reshard(via), target, self)
 
     def _less(self, dim: int, axes: Axes) -> Sharding:
@@ -106,40 +106,40 @@ class Tensor(NamedTuple):
     def _reducing(sharding: Sharding, axes: Axes) -> Sharding:
         return replace(sharding, unreduced=tuple(a for a in sharding.unreduced if a not in axes))
 
-    def all_gather(self, dim: int, axes: Axes) -> "Tensor":
+    def all_gather(self, dim: int, axes: Axes) -> Tensor:
         return self._move("all_gather", self._less(dim, axes))
 
-    def all_slice(self, dim: int, axes: Axes) -> "Tensor":
+    def all_slice(self, dim: int, axes: Axes) -> Tensor:
         return self._move("all_slice", self._more(dim, axes))
 
-    def all_to_all(self, source: int, target: int, axes: Axes) -> "Tensor":
+    def all_to_all(self, source: int, target: int, axes: Axes) -> Tensor:
         moved = self._less(source, axes).with_dim(target, self.sharding.dims[target] + axes)
         return self._move("all_to_all", moved)
 
-    def permute(self, dim: int, order: Axes) -> "Tensor":
+    def permute(self, dim: int, order: Axes) -> Tensor:
         """Puts the last axes of a dimension in another order."""
         kept = self.sharding.dims[dim][: -len(order)]
         return self._move("collective_permute", self.sharding.with_dim(dim, kept + order))
 
-    def all_reduce(self, axes: Axes) -> "Tensor":
+    def all_reduce(self, axes: Axes) -> Tensor:
         return self._move("all_reduce", self._reducing(self.sharding, axes))
 
-    def reduce_scatter(self, dim: int, axes: Axes) -> "Tensor":
+    def reduce_scatter(self, dim: int, axes: Axes) -> Tensor:
         return self._move("reduce_scatter", self._reducing(self._more(dim, axes), axes))
 
-    def sharded_to_unreduced(self, dim: int, axes: Axes) -> "Tensor":
+    def sharded_to_unreduced(self, dim: int, axes: Axes) -> Tensor:
         return self._move("sharded_to_unreduced", self._unreducing(self._less(dim, axes), axes))
 
-    def replicated_to_unreduced(self, axes: Axes) -> "Tensor":
+    def replicated_to_unreduced(self, axes: Axes) -> Tensor:
         return self._move("replicated_to_unreduced", self._unreducing(self.sharding, axes))
 
-    def reshard(self, target: Sharding) -> "Tensor":
+    def reshard(self, target: Sharding) -> Tensor:
         return self._move("reshard", target)
 
-    def plus(self, other: "Tensor") -> "Tensor":
+    def plus(self, other: Tensor) -> Tensor:
         return self.side.step(ops.Binary("add"), self.sharding, self, other)
 
-    def dot(self, other: "Tensor") -> "Tensor":
+    def dot(self, other: Tensor) -> Tensor:
         """Contracts this last dimension with that first; their axes become unreduced."""
         (*rows, contracted), (_, *columns) = self.sharding.dims, other.sharding.dims
         op = ops.DotGeneral(self.side.setting.type.dtype, "highest", (len(rows),), (0,))
@@ -147,7 +147,7 @@ class Tensor(NamedTuple):
             op, self._unreducing(Sharding((*rows, *columns)), contracted), self, other
         )
 
-    def shown(self) -> "Tensor":
+    def shown(self) -> Tensor:
         """Makes an intermediate an output, so that its buffers are judged too."""
         self.side.shown += [self] * self.side.setting.show
         return self

@@ -53,10 +53,10 @@ def measure(case: Case, source: Source, samples: int, accuracy: Accuracy = STAND
         for seed in range(1, 1 + (MANY_SAMPLES if gaps else samples)):
             sample = rounding.disturbed(case, seed, source, accuracy)
             for moved, output, number in zip(moves, outputs, case.program.returns, strict=True):
-                np.maximum(moved, distance(widen(output), widen(sample.values[number])), moved)
+                np.maximum(moved, distance(widen(output), widen(sample.values[number])), out=moved)
             for key, moved in gap_moves.items():
                 now = sample.gaps[key].differences if key in sample.gaps else moved * 0
-                np.maximum(moved, distance(gaps[key].differences, now), moved)
+                np.maximum(moved, distance(gaps[key].differences, now), out=moved)
         found = (
             Disagreement(gap, gap.differences > _tolerance(gap_moves[key]))
             for key, gap in gaps.items()
@@ -65,7 +65,7 @@ def measure(case: Case, source: Source, samples: int, accuracy: Accuracy = STAND
     slacks = (
         _tolerance(m) if x.dtype.kind in "fc" else m for x, m in zip(outputs, moves, strict=True)
     )
-    return Measurement(list(map(settled, outputs, slacks)), disagreement)
+    return Measurement(list(map(settled, outputs, slacks, strict=True)), disagreement)
 
 
 def unplaced(case: Case) -> Case:
@@ -112,8 +112,9 @@ def own_outputs(case: Case, accuracy: Accuracy, samples: int) -> list[Value]:
 
 
 def is_judged(value: Value) -> Array:
-    """An element near zero is held to the size of the others. A NaN or an infinity must match."""
+    """An element near zero is held to the size of the others. A NaN must match, but proves little."""
     size = magnitude(value.array)
     if value.array.dtype.kind in "biu" or not size.size:
         return np.asarray(value.spread == 0)
-    return np.asarray(value.spread <= TIGHT * np.maximum(size, np.sqrt(np.mean(size**2))))
+    scale = np.maximum(size, np.hypot.reduce(size, None) / np.sqrt(size.size))
+    return np.asarray((value.spread <= TIGHT * scale) & (value.array == value.array))

@@ -41,7 +41,7 @@ class Mesh(Struct, frozen=True):
     devices: Ints
 
     @classmethod
-    def over(cls, axes: Iterable[Axis]) -> "Mesh":
+    def over(cls, axes: Iterable[Axis]) -> Mesh:
         """The mesh with these axes on the first devices, in order."""
         axes = tuple(axes)
         return cls(axes, tuple(range(math.prod(axis.size for axis in axes))))
@@ -81,7 +81,7 @@ class Mesh(Struct, frozen=True):
 
         return tuple(sorted(axes, key=place))
 
-    def with_manual(self, names: Iterable[str]) -> "Mesh":
+    def with_manual(self, names: Iterable[str]) -> Mesh:
         """The mesh as the body of a `shard_map` over these axes sees it."""
         manual = set(names)
         axes = tuple(replace(a, kind="manual") if a.name in manual else a for a in self.axes)
@@ -124,19 +124,19 @@ class Sharding(Struct, frozen=True, omit_defaults=True):
     """Set where the value is not on the case's mesh."""
 
     @classmethod
-    def replicated(cls, rank: int) -> "Sharding":
+    def replicated(cls, rank: int) -> Sharding:
         return cls(((),) * rank)
 
     @property
     def splitting(self) -> Axes:
         return tuple(axis for axes in self.dims for axis in axes)
 
-    def with_dim(self, dim: int, axes: Iterable[AxisRef]) -> "Sharding":
+    def with_dim(self, dim: int, axes: Iterable[AxisRef]) -> Sharding:
         dims = list(self.dims)
         dims[dim] = tuple(axes)
         return replace(self, dims=tuple(dims))
 
-    def renamed(self, mapping: Mapping[AxisRef, Axes]) -> "Sharding":
+    def renamed(self, mapping: Mapping[AxisRef, Axes]) -> Sharding:
         """Replaces each axis in `mapping` by any number of others."""
 
         def rename(axes: Axes) -> Axes:
@@ -149,7 +149,7 @@ class Sharding(Struct, frozen=True, omit_defaults=True):
             reduced=rename(self.reduced),
         )
 
-    def only(self, names: Iterable[str]) -> "Sharding":
+    def only(self, names: Iterable[str]) -> Sharding:
         kept = set(names)
         used = (*self.splitting, *self.unreduced, *self.reduced)
         return self.renamed({axis: () for axis in used if axis not in kept})

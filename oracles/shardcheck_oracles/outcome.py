@@ -56,7 +56,7 @@ class Failure(Struct, frozen=True):
     verdict: Literal["error", "crash", "timeout", "unsupported", "inconclusive", "harness"]
     message: str
 
-    def outcome(self) -> "Outcome":
+    def outcome(self) -> Outcome:
         message = without_folders(self.message)
         if self.verdict == "harness":
             return Outcome("inconclusive", message, harness_failed=True)
@@ -105,7 +105,7 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
         return self.verdict in FAILURES
 
     @property
-    def symptom(self) -> "Symptom":
+    def symptom(self) -> Symptom:
         if self.verdict in ("error", "crash"):
             return Symptom(self.verdict, gist(self.detail))
         if self.compiler_pass:

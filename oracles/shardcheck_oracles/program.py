@@ -17,7 +17,7 @@ class Step(Struct, frozen=True, omit_defaults=True):
     operands: Ints = ()
     shardings: tuple[Sharding | None, ...] = ()
     """One for each result, or none. What has no sharding is left to propagation."""
-    regions: tuple["Program", ...] = ()
+    regions: tuple[Program, ...] = ()
     source: str = ""
     """Where an imported step came from."""
 

@@ -1,7 +1,6 @@
 """General rewrites of cases: mapping over their parts, and dropping what nothing uses."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -14,14 +13,12 @@ from shardcheck_oracles.mesh import Axis, Mesh, Sharding
 from shardcheck_oracles.program import Program, Step
 from shardcheck_oracles.tensor import TensorType
 
-T = TypeVar("T")
 
-
-def picked(items: Sequence[T], indices: Sequence[int]) -> tuple[T, ...]:
+def picked[T](items: Sequence[T], indices: Sequence[int]) -> tuple[T, ...]:
     return tuple(items[index] for index in indices) if items else ()
 
 
-def with_item(items: Sequence[T], index: int, *new: T) -> tuple[T, ...]:
+def with_item[T](items: Sequence[T], index: int, *new: T) -> tuple[T, ...]:
     return (*items[:index], *new, *items[index + 1 :])
 
 

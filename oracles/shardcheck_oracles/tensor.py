@@ -133,7 +133,7 @@ class TensorType(Struct, frozen=True):
     shape: Ints
 
     @classmethod
-    def of(cls, array: Array) -> "TensorType":
+    def of(cls, array: Array) -> TensorType:
         return cls(NAMES[array.dtype], array.shape)
 
     @property
@@ -152,13 +152,13 @@ class TensorType(Struct, frozen=True):
     def traits(self) -> Traits:
         return traits(self.dtype)
 
-    def shaped(self, shape: Any) -> "TensorType":
+    def shaped(self, shape: Any) -> TensorType:
         return TensorType(self.dtype, tuple(shape))
 
-    def typed(self, dtype: DType) -> "TensorType":
+    def typed(self, dtype: DType) -> TensorType:
         return TensorType(dtype, self.shape)
 
-    def resized(self, dim: int, size: int) -> "TensorType":
+    def resized(self, dim: int, size: int) -> TensorType:
         shape = list(self.shape)
         shape[dim] = size
         return self.shaped(shape)

@@ -1,3 +1,5 @@
+import re
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -17,14 +19,50 @@ def exchanges(text):
     return steps.exchanges(trace.read({Path("trace"): text}))
 
 
+def matrix(step, ranks=3):
+    return step.counts.among(np.arange(ranks)).tolist()
+
+
 def test_counts_types_and_roots():
     found = {each.action: each for each in exchanges(MERGED)}
     assert len(found) == 16
-    assert found["alltoallv"].counts == tuple(map(tuple, MATRIX))
-    assert found["gatherv"].counts == ((0, 0, 3), (0, 0, 0), (0, 0, 1))
-    assert found["exscan"].counts == ((0, 2, 2), (0, 0, 2), (0, 0, 0))
-    assert found["bcast"][1:4] == (((0, 0, 0), (50, 50, 50), (0, 0, 0)), "s32", 1)
-    assert (found["allreduce"].dtype, found["send"].counts[2]) == ("f64", (7, 0, 0))
+    assert matrix(found["alltoallv"]) == list(map(list, MATRIX))
+    assert matrix(found["gatherv"]) == [[0, 0, 3], [0, 0, 0], [0, 0, 1]]
+    assert matrix(found["exscan"]) == [[0, 2, 2], [0, 0, 2], [0, 0, 0]]
+    assert matrix(found["bcast"]) == [[0, 0, 0], [50, 50, 50], [0, 0, 0]]
+    assert (found["bcast"].dtype, found["bcast"].root) == ("s32", 1)
+    assert (found["allreduce"].dtype, matrix(found["send"])[2]) == ("f64", [7, 0, 0])
+
+
+@pytest.mark.parametrize(
+    ("code", "dtype", "guess"),
+    [
+        (38, "f32", ""),
+        (40, "f64", ""),
+        (43, "c128", ""),
+        (47, "s32", ""),
+        (41, "f64", "datatype 41 is replayed as f64"),
+        (32, "u8", "datatype 32 is replayed as bytes"),
+        (-1, "u8", "a derived datatype is replayed as bytes"),
+    ],
+)
+def test_a_datatype_keeps_its_kind_or_is_labelled(code, dtype, guess):
+    text = f"0 iallreduce 4 0 {code}\n0 ISsend 1 0 4 {code}\n"
+    text += f"1 iallreduce 4 0 {code}\n1 irecv 0 0 4 {code}\n"
+    found = [(each.action, each.dtype, each.guess) for each in exchanges(text)]
+    assert found == [("allreduce", dtype, guess), ("send", dtype, guess)]
+
+
+def test_steps_of_many_ranks_take_the_room_of_their_trace():
+    ranks = 4096
+    lines = "{0} allreduce 8 0 5\n{0} scan 2 0 1\n{0} isend {1} 0 4 1\n{0} recv {2} 0 4 1\n"
+    text = "".join(lines.format(r, (r + 1) % ranks, (r - 1) % ranks) for r in range(ranks))
+    tracemalloc.start()
+    _, scan, ring = exchanges(text)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < ranks**2 * 2
+    assert (matrix(scan, 2), matrix(ring, 2)) == ([[2, 2], [0, 2]], [[0, 4], [0, 0]])
 
 
 @pytest.mark.parametrize(
@@ -36,8 +74,9 @@ def test_counts_types_and_roots():
         MERGED.lower()
         .replace(" 7 1\n", " 0 7 1\n")
         .replace(" 3 0 1 0 3 3\n", " 3 0 1 0 0 0 3 3\n"),
+        re.sub(r"(?i)\b(all|bcast|barrier|reduce|gather|scatter|scan|exscan)", r"i\1", MERGED),
     ],
-    ids=["one line", "pasted", "tabs and comments", "today's dialect"],
+    ids=["one line", "pasted", "tabs and comments", "today's dialect", "nonblocking"],
 )
 def test_other_ways_to_write_a_trace_mean_the_same(variant):
     assert exchanges(variant) == exchanges(MERGED)
@@ -46,7 +85,7 @@ def test_other_ways_to_write_a_trace_mean_the_same(variant):
 def test_one_ranks_file_is_enough_and_guesses_are_labelled():
     found = {each.action: each for each in exchanges(rank_text(2))}
     assert "guess" in found["alltoallv"].guess
-    assert (found["alltoallv"].counts[2], found["allgatherv"].guess) == ((4, 2, 2), "")
+    assert (matrix(found["alltoallv"])[2], found["allgatherv"].guess) == ([4, 2, 2], "")
 
 
 @pytest.mark.parametrize(
@@ -78,7 +117,7 @@ def test_a_mangled_trace_is_read_or_refused(data):
         )
         words[data.draw(st.integers(0, len(words) - 1))] = noise
     try:
-        assert all(min(map(min, each.counts)) >= 0 for each in exchanges(" ".join(words)))
+        assert all(np.min(matrix(each, 2)) >= 0 for each in exchanges(" ".join(words)))
     except UsageError as error:
         assert str(error)
 
@@ -96,7 +135,7 @@ def test_native_collectives_mean_what_mpis_do():
     for step in exchanges(MERGED):
         if step.action.endswith("v") or step.action == "bcast":
             case = replay.step_case(
-                step, np.array(step.counts), ragged=step.action != "bcast", has_broadcast=True
+                step, np.array(matrix(step)), ragged=step.action != "bcast", has_broadcast=True
             )
             assert {"ragged_all_to_all", "collective_broadcast"} & set(case.program.op_names())
 

@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -11,8 +12,12 @@ def blocks(page, language):
 
 
 def test_the_python_examples_run(tmp_path):
-    (tmp_path / "test_examples.py").write_text("\n".join(blocks("docs/inputs.md", "python")))
+    (tmp_path / "test_examples.py").write_text("\n".join(blocks("docs/models.md", "python")))
     ran = subprocess.run(
-        [sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True
+        [sys.executable, "-m", "pytest"],
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"},
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
     )
-    assert "1 passed" in ran.stdout, ran.stdout
+    assert "5 passed" in ran.stdout, ran.stdout

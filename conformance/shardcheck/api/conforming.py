@@ -31,7 +31,7 @@ _DRAWS = 8
 
 
 def _variants(
-    module: Module, arguments: "Arguments", examination: Examination, seed: int
+    module: Module, arguments: Arguments, examination: Examination, seed: int
 ) -> list[Case]:
     """The example values and generated ones in their own types, and the latter in the widest."""
     context, whole = examination.context, replace(module.case, suite="function")
@@ -121,13 +121,12 @@ def _is_pin(entry: Any) -> bool:
 
 
 def _pins(given: Any, count: int, spread: Callable[[], list[Any]], what: str) -> list[Any]:
-    """Takes a flat list with one for each array, or else a prefix of the tree."""
-    is_list = isinstance(given, list | tuple) and not _is_pin(given)
-    if is_list and len(given) == count and all(map(_is_pin, given)):
-        return list(given)
+    """Takes a prefix of the tree, or else a flat list with one for each array."""
     try:
         return spread()
     except ValueError as error:
+        if isinstance(given, list | tuple) and len(given) == count and all(map(_is_pin, given)):
+            return list(given)
         raise ValueError(
             f"{what} fits neither the {count} arrays nor their tree: {error}"
         ) from None
@@ -135,8 +134,8 @@ def _pins(given: Any, count: int, spread: Callable[[], list[Any]], what: str) ->
 
 def _placer(
     examination: Examination,
-    arguments: "Arguments",
-    traced: "Traced",
+    arguments: Arguments,
+    traced: Traced,
     mesh: Mesh | None,
     in_shardings: Any,
     out_shardings: Any,

@@ -40,8 +40,8 @@ def require_equal_replicas(case: Case, where: str) -> None:
 def require_true_gradient(
     forward: Case,
     gradient: Case,
-    traced: "Traced",
-    arguments: "Arguments",
+    traced: Traced,
+    arguments: Arguments,
     examination: Examination,
     where: str,
 ) -> None:

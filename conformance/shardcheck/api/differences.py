@@ -27,7 +27,7 @@ class Difference(NamedTuple):
     """With the tolerance of both sides. What the reference leaves as NaN is not judged."""
 
     @classmethod
-    def between(cls, found: Value, wanted: Value) -> "Difference":
+    def between(cls, found: Value, wanted: Value) -> Difference:
         right = widen(wanted.array)
         floor = _FLOOR * magnitude(right).max(initial=0) if right.dtype.kind in "fc" else 0
         slack = np.where(right != right, np.inf, found.spread + wanted.spread + floor)

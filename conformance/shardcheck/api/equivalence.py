@@ -30,11 +30,11 @@ _MOST_ELEMENTS = 1 << 27
 
 
 class _Function(NamedTuple):
-    traced: "Traced"
+    traced: Traced
     case: Case
 
 
-def _read(traced: "Traced", name: str, examination: Examination) -> _Function:
+def _read(traced: Traced, name: str, examination: Examination) -> _Function:
     module = examination.module(traced, name)
     stand_ins = {
         step.source
@@ -83,7 +83,7 @@ class _Comparison:
     def __init__(
         self,
         examination: Examination,
-        arguments: "Arguments",
+        arguments: Arguments,
         references: Sequence[_Function],
         seed: int,
     ) -> None:
@@ -101,16 +101,15 @@ class _Comparison:
         """`functions` are the sharded one, and perhaps its gradient."""
         __tracebackhide__ = True
         mesh = " ".join(f"{name}={size}" for name, size in sizes.items())
-        is_sharded = functions[0].case.mesh.size > 1  # It may leave an axis unused.
+        require(functions[0].case.mesh.size > 1, "it shards nothing")
         for function, reference in zip(functions, self.references, strict=True):
             _require_same_outputs(function, reference, f"on the mesh {mesh}")
             for label, data in self.data.items():
                 where = f"on the mesh {mesh}, with {label}"
                 found = self._compared(function, reference, data, sizes, where)
-                if is_sharded:
-                    dtypes = [NAMES[each.wanted.array.dtype] for each in found]
-                    masks = [is_judged(each.wanted) for each in found]
-                    self.examination.proof.add(function.traced.outputs, dtypes, masks)
+                dtypes = [NAMES[each.wanted.array.dtype] for each in found]
+                masks = [is_judged(each.wanted) for each in found]
+                self.examination.proof.add(function.traced.outputs, dtypes, masks)
         if functions[1:] and self._differenced < _MESHES_DIFFERENCED:
             self._differenced += 1
             forward = _with_data(functions[0].case, self.data["generated values"])
@@ -125,7 +124,7 @@ class _Comparison:
         self.examination.proof.add_mesh(mesh)
         self.examination.proof.screens += len(functions) * len(self.data)
         self.examination.tell(f"{mesh}: equal")
-        if is_sharded and functions[0].case.devices_needed <= self.examination.context.devices:
+        if functions[0].case.devices_needed <= self.examination.context.devices:
             own = self.data["the example values"]
             topics = zip(functions, ("value", "gradient"), strict=False)
             self.to_run.append(

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypedDict, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 from shardcheck.api.proof import Exposure, Proof
 from shardcheck.backends.backend import Backend
@@ -36,7 +36,6 @@ from shardcheck_reports.report import Report
 if TYPE_CHECKING:
     from shardcheck.child.tracing import Traced
 
-T = TypeVar("T")
 _LONGEST_REASON = 300
 _USERS_CALL = 5
 """Frames up from `_conclude`."""
@@ -84,7 +83,7 @@ class Examination:
         self._has_failed = False
         self._lock = threading.Lock()
 
-    def module(self, traced: "Traced", name: str) -> Module:
+    def module(self, traced: Traced, name: str) -> Module:
         return read_module(
             self.backend.first.call(calls.as_hlo(traced.text), PARSING_SECONDS), name
         )
@@ -94,7 +93,7 @@ class Examination:
         if sys.stderr.isatty() if wanted is None else wanted:
             print(f"shardcheck {time.monotonic() - self._started:5.1f} s  {what}", file=sys.stderr)
 
-    def in_time(self, jobs: Iterable[T]) -> Iterator[T]:
+    def in_time[T](self, jobs: Iterable[T]) -> Iterator[T]:
         """Stops at the first failure. What is left at the time limit is counted as dropped."""
         limit = self._options.get("seconds")
         for job in jobs:
@@ -201,7 +200,7 @@ def examining(
     __tracebackhide__ = True
     from shardcheck.child import compat
 
-    for unknown in options.keys() - Options.__annotations__.keys():
+    for unknown in options.keys() - Options.__optional_keys__:
         raise TypeError(f"{command}() got an unexpected keyword argument {unknown!r}")
     seconds, workers, plugin = options.get("seconds"), options.get("workers"), options.get("plugin")
     require(seconds is None or seconds > 0, "seconds must be above 0")

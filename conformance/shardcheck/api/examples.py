@@ -76,7 +76,7 @@ def _with_regular_matrices(case: Case, chosen: Sequence[bool]) -> Case:
             return given
         return replace(given, data=Stored.of(_regular(given.content(case.mesh))))
 
-    return replace(case, inputs=tuple(map(regular, case.inputs, chosen)))
+    return replace(case, inputs=tuple(map(regular, case.inputs, chosen, strict=True)))
 
 
 def varied(own: Case, seed: int, *, keeps_signs: bool = True, integers: bool = False) -> Case:

@@ -44,7 +44,7 @@ class MeshSearch:
         sizes = tuple(mesh.values())
         for other in self.accepted:
             if all(min(pair) == 1 for pair in zip(sizes, other, strict=True)):
-                joint = tuple(map(max, sizes, other))
+                joint = tuple(map(max, sizes, other, strict=True))
                 if joint not in self._seen and math.prod(joint) <= _MOST_DEVICES:
                     self._seen.add(joint)
                     heapq.heappush(self._waiting, (math.prod(joint), joint))

@@ -152,7 +152,7 @@ class Backend:
             worker.close()
         self._lock.release()
 
-    def __enter__(self) -> "Backend":
+    def __enter__(self) -> Backend:
         return self
 
     def __exit__(

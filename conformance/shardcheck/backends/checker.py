@@ -17,7 +17,7 @@ from shardcheck.errors import BusyError, HarnessError, UsageError
 from shardcheck.platforms import kinds
 from shardcheck.platforms.options import BackendOptions
 from shardcheck.protocol import calls
-from shardcheck.protocol.calls import Answer, Request
+from shardcheck.protocol.calls import Request
 from shardcheck.simulation.limits import loss_of_worker
 from shardcheck_oracles import routes
 from shardcheck_oracles.case import Case
@@ -102,7 +102,7 @@ class Checker:
         self._device_lists: set[Ints] = set()
         self._turn = threading.RLock()  # The thread that makes cases may ask questions too.
 
-    def call(
+    def call[Answer](
         self, request: Request[Answer], timeout: float | None = None, weight: int = 1
     ) -> Answer:
         with self._turn:

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from shardcheck.backends.worker import STARTUP_SECONDS, Worker, WorkerClosedError, WorkerLostError
 from shardcheck.errors import HarnessError, ResetError, UsageError
 from shardcheck.platforms.options import BackendOptions, Membership
-from shardcheck.protocol.calls import Answer, Request
+from shardcheck.protocol.calls import Request
 
 KEY_VARIABLE = "SHARDCHECK_CLUSTER_KEY"
 _SHORTEST_KEY = 16
@@ -72,7 +72,7 @@ class RemoteWorker:
 
     output = ""
 
-    def __init__(self, rank: int, connection: "Connection[Any, Any]", timeout: float) -> None:
+    def __init__(self, rank: int, connection: Connection[Any, Any], timeout: float) -> None:
         self.rank, self._connection, self._timeout = rank, connection, timeout
 
     def _ask(self, method: str, *args: Any, **keywords: Any) -> Any:
@@ -82,7 +82,7 @@ class RemoteWorker:
             if not self._connection.poll(patience):
                 raise EOFError
             kind, result = self._connection.recv()
-        except (EOFError, OSError):
+        except EOFError, OSError:
             if method == "call":
                 raise WorkerLostError("its host went away", timed_out=False) from None
             raise ResetError(f"the host of process {self.rank} went away") from None
@@ -92,7 +92,7 @@ class RemoteWorker:
             raise WorkerLostError(result, timed_out=kind == "timeout")
         return result
 
-    def call(self, request: Request[Answer], timeout: float | None = None) -> Answer:
+    def call[Answer](self, request: Request[Answer], timeout: float | None = None) -> Answer:
         return cast(Answer, self._ask("call", request, timeout=timeout))
 
     def start(self, membership: Membership) -> None:
@@ -117,12 +117,12 @@ def await_followers(options: BackendOptions) -> list[RemoteWorker]:
     except OSError as error:
         raise UsageError(f"cannot listen on {options.coordinator}: {error.strerror}") from None
 
-    def admit(connection: "Connection[Any, Any]") -> None:
+    def admit(connection: Connection[Any, Any]) -> None:
         try:
             deliver_challenge(connection, key)
             answer_challenge(connection, key)
             arrivals.put(RemoteWorker(connection.recv(), connection, options.timeout))
-        except (AuthenticationError, AssertionError, EOFError, OSError):
+        except AuthenticationError, AssertionError, EOFError, OSError:
             connection.close()
 
     def listen() -> None:
@@ -146,7 +146,7 @@ def await_followers(options: BackendOptions) -> list[RemoteWorker]:
     return followers
 
 
-def _join(options: BackendOptions) -> "Connection[Any, Any]":
+def _join(options: BackendOptions) -> Connection[Any, Any]:
     address, key = _meeting_point(options)
     deadline = time.monotonic() + STARTUP_SECONDS
     while True:

@@ -19,7 +19,7 @@ from shardcheck.backends.worker import (
 )
 from shardcheck.platforms.options import BackendOptions, Membership
 from shardcheck.protocol import calls
-from shardcheck.protocol.calls import Answer, Request
+from shardcheck.protocol.calls import Request
 
 if TYPE_CHECKING:
     from shardcheck_oracles.outcome import Observation
@@ -40,7 +40,7 @@ def memberships(address: str, processes: int, present: int, wanted: int | None) 
     ]
 
 
-def _merged(seen: "Sequence[Observation]") -> "Observation":
+def _merged(seen: Sequence[Observation]) -> Observation:
     """Every process reports the buffers of its own devices."""
     if failed := [each for each in seen if each.failure]:
         return failed[0]
@@ -104,7 +104,7 @@ class Group:
             return memberships(address, options.processes, present, options.devices)
         return [Membership(address, rank) for rank in range(options.processes)]
 
-    def call(
+    def call[Answer](
         self, request: Request[Answer], timeout: float | None = None, weight: int = 1
     ) -> Answer:
         if self._calls_left <= 0:

@@ -17,7 +17,7 @@ from typing import Literal, Protocol, cast
 from shardcheck.errors import HarnessError, ResetError
 from shardcheck.platforms.options import BackendOptions, Membership
 from shardcheck.protocol import calls
-from shardcheck.protocol.calls import Answer, Request
+from shardcheck.protocol.calls import Request
 
 STARTUP_SECONDS = 120.0
 CALLS_BEFORE_RECYCLING = 3000
@@ -55,7 +55,7 @@ class Channel(Protocol):
     def output(self) -> str:
         """The end of what was written to stderr during the last call."""
 
-    def call(
+    def call[Answer](
         self, request: Request[Answer], timeout: float | None = None, weight: int = 1
     ) -> Answer: ...
 
@@ -93,7 +93,7 @@ class Worker:
                 start_new_session=True,  # Ctrl-C is for the parent, which then stops us.
             )
 
-    def call(
+    def call[Answer](
         self, request: Request[Answer], timeout: float | None = None, weight: int = 1
     ) -> Answer:
         """`weight` is the number of cases in the call, whose traces JAX's caches keep."""
@@ -162,7 +162,7 @@ class Worker:
                 with socket.socket(fileno=os.dup(server.fileno())) as channel:
                     channel.shutdown(socket.SHUT_RDWR)
 
-    def _exchange(self, request: Request[Answer], timeout: float) -> Answer:
+    def _exchange[Answer](self, request: Request[Answer], timeout: float) -> Answer:
         assert self._server
         try:
             self._server.send(request)
@@ -171,7 +171,7 @@ class Worker:
                 message = f"no answer within {timeout:g} s\n{self._read_log()[-2000:]}"
                 raise WorkerLostError(message.strip(), timed_out=True)
             succeeded, result = self._server.recv()
-        except (EOFError, OSError, ValueError):
+        except EOFError, OSError, ValueError:
             status = self._stop_server()
             if self._closed:
                 raise WorkerClosedError from None
@@ -214,7 +214,7 @@ class Worker:
         try:
             self._control.sendall(b"k")
             return int(self._control.recv(16))
-        except (OSError, ValueError):
+        except OSError, ValueError:
             self._kill_all()
             return self._process.wait()
 

@@ -55,7 +55,7 @@ def _lowers(via: Via) -> bool:
     )
     try:
         runtime.shardy_passes(shardy.module_text(case), runtime.localizing_passes())
-    except (ValueError, ir.MLIRError):
+    except ValueError, ir.MLIRError:
         return False
     return True
 
@@ -65,7 +65,7 @@ def _holds(dtype: DType, device: jax.Device) -> bool:
         return False
     try:
         held = np.asarray(jax.device_put(np.ones(2, NUMPY[dtype]), device))
-    except (jax.errors.JaxRuntimeError, TypeError, ValueError):
+    except jax.errors.JaxRuntimeError, TypeError, ValueError:
         return False
     return bool(held.dtype == NUMPY[dtype])
 

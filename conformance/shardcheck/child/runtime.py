@@ -111,7 +111,7 @@ def like(x: Any, model: Any) -> Any:
 def scan(body: Any, carries: Any, stacks: Any, rest: Any, reverse: bool, unroll: int) -> Any:
     def step(old: Any, rows: Any) -> Any:
         results = body(*old, *rows, *rest)
-        return tuple(map(like, results, old)), results[len(old) :]
+        return tuple(like(results[i], each) for i, each in enumerate(old)), results[len(old) :]
 
     carries, written = lax.scan(step, carries, stacks, reverse=reverse, unroll=unroll)
     return (*carries, *written)

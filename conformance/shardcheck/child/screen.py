@@ -42,7 +42,9 @@ def _packed_module(
         groups = [list(itertools.islice(left, len(case.inputs))) for case in cases]
         return tuple(itertools.chain(*itertools.starmap(traced, enumerate(groups))))
 
-    arguments = list(itertools.chain(*map(execute.abstract_arguments, cases, namespaces)))
+    arguments = list(
+        itertools.chain(*map(execute.abstract_arguments, cases, namespaces, strict=True))
+    )
     outputs = [sharding for namespace in namespaces for sharding in namespace["out_shardings"]]
     compiler = compilers.screening(environment)
     lowered, _ = lowered_for(compiler, packed, arguments, outputs)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,6 @@ from shardcheck_oracles.tensor import Array, require
 source_info_util.register_exclusion(str(Path(__file__).parents[1] / "child"))
 source_info_util.register_exclusion(str(Path(__file__).parents[1] / "api"))
 
-T = TypeVar("T")
 _HARMLESS_STOPS = ("jax/_src/nn/", "jax/_src/ops/special.py", "jax/_src/scipy/special.py")
 """JAX's own softmax and logsumexp stop the gradient of a shift, which changes nothing."""
 
@@ -62,7 +61,7 @@ def _text(traced: Any) -> str:
     """A platform without libraries of its own gets an LU factorization as plain instructions."""
     try:
         lowered = traced.lower(lowering_platforms=("interpreter",))
-    except (NotImplementedError, ValueError):
+    except NotImplementedError, ValueError:
         lowered = traced.lower(lowering_platforms=("cpu",))
     return str(lowered.as_text(debug_info=True))
 
@@ -107,7 +106,7 @@ class Arguments:
         return [spread[place] for place in self._places]
 
     @staticmethod
-    def mesh_in_context(convert: Callable[[Any], T]) -> T | None:
+    def mesh_in_context[T](convert: Callable[[Any], T]) -> T | None:
         mesh = jax.sharding.get_abstract_mesh()
         return convert(mesh) if mesh.size > 1 else None
 

@@ -54,7 +54,7 @@ def check(settings: Settings, path: Path, memory: float) -> int:
     store.require_unused(folder)
     workload = read_input(path)
 
-    def work(session: "Session", checkers: "Sequence[Checker]") -> None:
+    def work(session: Session, checkers: Sequence[Checker]) -> None:
         writer = session.writer
         context = Context(
             checkers[0],

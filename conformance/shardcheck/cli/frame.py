@@ -4,7 +4,6 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
 
 import click
 from rich.console import Console
@@ -22,11 +21,10 @@ from shardcheck_reports import text
 from shardcheck_reports.report import Report
 
 INTERRUPTED = 130
-Job = TypeVar("Job")
 Work = Callable[[Session, Sequence[Checker]], None]
 
 
-def until(seconds: float | None, jobs: Iterable[Job]) -> Iterator[Job]:
+def until[Job](seconds: float | None, jobs: Iterable[Job]) -> Iterator[Job]:
     deadline = time.monotonic() + (seconds or float("inf"))
     for job in jobs:
         yield job

@@ -59,7 +59,7 @@ def run(
     is_default = not (cases or seconds or suites) and shard == (1, 1)
     wanted, chosen = cases or (None if seconds else DEFAULT_CASES), suites or SUITES
 
-    def work(session: "Session", checkers: "Sequence[Checker]") -> None:
+    def work(session: Session, checkers: Sequence[Checker]) -> None:
         backend, part = session.backend, slice(shard[0] - 1, wanted, shard[1])
         jobs = stream.cases(topics.in_suites(chosen), backend.target, seed, part, backend.allows)
         session.spread(checkers, frame.until(seconds, jobs), session.check)
@@ -92,7 +92,7 @@ def hunt(settings: Settings, seconds: float, seed: int | None, corpus: Path | No
 
     chosen_seed = random.randrange(1 << 31) if seed is None else seed
 
-    def work(session: "Session", checkers: "Sequence[Checker]") -> None:
+    def work(session: Session, checkers: Sequence[Checker]) -> None:
         if not session.backend.environment.can_screen:
             click.echo(
                 "This JAX cannot stop before code generation, so every case is run for real."

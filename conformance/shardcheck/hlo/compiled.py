@@ -26,7 +26,7 @@ class CompiledReader(ModuleReader):
         self.communications: dict[int, Communication] = {}
         """By the number of a result."""
 
-    def body(self) -> "_CompiledBody":
+    def body(self) -> _CompiledBody:
         return _CompiledBody(self)
 
 

@@ -23,7 +23,7 @@ class Held(NamedTuple):
     types: tuple[TensorType, ...]
     origin: Instruction | None = None
 
-    def element(self, index: int) -> "Held":
+    def element(self, index: int) -> Held:
         assert self.origin
         shape, leaves = elements(self.origin.shape)[index]
         origin = self.origin._replace(shape=shape, opcode="get-tuple-element")
@@ -59,7 +59,7 @@ class ModuleReader:
         returns = body.inline(name, params).numbers
         return Program(flat(params), tuple(body.steps), returns)
 
-    def body(self) -> "Body":
+    def body(self) -> Body:
         return Body(self)
 
     def reducer(self, instruction: Instruction, key: str = "to_apply") -> Instruction | None:

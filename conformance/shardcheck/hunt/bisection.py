@@ -1,13 +1,9 @@
 """Finds the cases that spoil a pack."""
 
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
-
-Item = TypeVar("Item")
-Spoilage = TypeVar("Spoilage")
 
 
-class Bisection(Generic[Item, Spoilage]):
+class Bisection[Item, Spoilage]:
     """Each item ends up in a pack that holds together, or is handed to `blame` by itself.
 
     `screen` gives None for a pack that holds. `suspects` names the likely culprits of a failure.
@@ -47,7 +43,7 @@ class Bisection(Generic[Item, Spoilage]):
             self.holds(rest)
 
 
-def fewest(items: Sequence[Item], fails: Callable[[list[Item]], bool]) -> list[Item]:
+def fewest[Item](items: Sequence[Item], fails: Callable[[list[Item]], bool]) -> list[Item]:
     """Of items that fail together, some that still do, and of which none can be spared."""
     kept, size = list(items), len(items) // 2
     while size:

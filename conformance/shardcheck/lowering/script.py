@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import threading
 from functools import cache
 from importlib import resources
 
@@ -71,8 +70,6 @@ if {symptom!r} in re.sub(r"(, )?\?|(?<=}})p\d+", "", shardy_passes(module, {pass
     sys.exit("propagation gives the same sharding as before")
 """
 _SECONDS = 120
-_PARSING = threading.Lock()
-"""In Python 3.11, `ast.parse` can raise SystemError if two threads are in it at once."""
 
 
 @cache
@@ -148,8 +145,7 @@ def repro_script(finding: Finding, environment: Environment) -> str:
         body += _RULE.format(
             detail=finding.outcome.detail, symptom=became, passes=PROPAGATION_PASSES
         )
-    with _PARSING:
-        called = _called(ast.parse(body), set())
+    called = _called(ast.parse(body), set())
     helpers = [ast.unparse(tree) for name, tree in _helpers().items() if name in called]
     settings = []
     if needs_x64(case_types(case)):

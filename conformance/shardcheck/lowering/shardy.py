@@ -228,6 +228,8 @@ def wrapper_text(case: Case) -> str:
 
 def needed_ops(case: Case) -> set[str]:
     """The ops that Shardy must be able to lower for this side."""
+    if case.text_as_given:  # It has unreduced values.
+        return {"sharded_to_unreduced"}
     needed = {"all_gather"}
     for step in case.program.steps:
         sharding = step.sharding()

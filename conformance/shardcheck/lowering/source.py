@@ -79,7 +79,8 @@ def case_source(case: Case, types: Types) -> str:
             lines += ["", "", *Writer(types).stepwise("program", case.program, mesh)]
             call = f"all_buffers(program(log, *{placed}))"
         case "shardy_ops":
-            lines.append(f"module = {_text_source(shardy.module_text(case))}")
+            text = case.text_as_given or shardy.module_text(case)
+            lines.append(f"module = {_text_source(text)}")
             lines.append(f"wrapper = {_text_source(shardy.wrapper_text(case))}")
             placed = "map(stacked_parts, inputs, in_shardings)"
             call = (

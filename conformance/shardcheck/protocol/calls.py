@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, NamedTuple, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, NamedTuple
 
 from shardcheck.platforms.options import BackendOptions, Membership
 from shardcheck_oracles.compiling import Option
@@ -11,9 +11,6 @@ if TYPE_CHECKING:  # The first worker starts before the parent has imported NumP
     from shardcheck_oracles.case import Case
     from shardcheck_oracles.outcome import Failure, Observation, Outcome
     from shardcheck_oracles.run import Environment
-
-Arguments = ParamSpec("Arguments")
-Answer = TypeVar("Answer")
 
 
 class Parsed(NamedTuple):
@@ -29,13 +26,13 @@ class Parsed(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Request(Generic[Answer]):
+class Request[Answer]:
     name: str
     arguments: tuple[object, ...]
 
 
 @dataclass(frozen=True)
-class Call(Generic[Arguments, Answer]):
+class Call[**Arguments, Answer]:
     name: str
 
     def __call__(self, *arguments: Arguments.args, **named: Arguments.kwargs) -> Request[Answer]:
@@ -48,23 +45,23 @@ class Call(Generic[Arguments, Answer]):
         return self.name, function
 
 
-start: "Call[[BackendOptions, Membership | None], bool]" = Call("start")
-leave: "Call[[], None]" = Call("leave")
+start: Call[[BackendOptions, Membership | None], bool] = Call("start")
+leave: Call[[], None] = Call("leave")
 
-describe: "Call[[BackendOptions], Environment]" = Call("describe")
-local_devices: "Call[[], tuple[str, int]]" = Call("local_devices")
-refused_options: "Call[[Sequence[Option], str | None], dict[Option, str]]" = Call("refused_options")
+describe: Call[[BackendOptions], Environment] = Call("describe")
+local_devices: Call[[], tuple[str, int]] = Call("local_devices")
+refused_options: Call[[Sequence[Option], str | None], dict[Option, str]] = Call("refused_options")
 
-observe: "Call[[Case, Environment, bool], Observation]" = Call("observe")
-observe_on_target: "Call[[Case, Environment, bool], Observation]" = Call("observe_on_target")
-plan: "Call[[Case, Environment], Observation]" = Call("plan")
-plan_on_target: "Call[[Case, Environment], Observation]" = Call("plan_on_target")
-lowered_texts: "Call[[Case, Environment], dict[str, str]]" = Call("lowered_texts")
-partitioner_inputs: "Call[[Case, Environment], list[str]]" = Call("partitioner_inputs")
+observe: Call[[Case, Environment, bool], Observation] = Call("observe")
+observe_on_target: Call[[Case, Environment, bool], Observation] = Call("observe_on_target")
+plan: Call[[Case, Environment], Observation] = Call("plan")
+plan_on_target: Call[[Case, Environment], Observation] = Call("plan_on_target")
+lowered_texts: Call[[Case, Environment], dict[str, str]] = Call("lowered_texts")
+partitioner_inputs: Call[[Case, Environment], list[str]] = Call("partitioner_inputs")
 
-screen: "Call[[Sequence[Case], Environment], list[Outcome] | Failure]" = Call("screen")
-first_wrong_pass: "Call[[Case, Environment, str], str | None]" = Call("first_wrong_pass")
+screen: Call[[Sequence[Case], Environment], list[Outcome] | Failure] = Call("screen")
+first_wrong_pass: Call[[Case, Environment, str], str | None] = Call("first_wrong_pass")
 
-parsed: "Call[[str | bytes, str], tuple[list[Parsed], str]]" = Call("parsed")
-as_hlo: "Call[[str], str]" = Call("as_hlo")
-as_stablehlo: "Call[[str], str]" = Call("as_stablehlo")
+parsed: Call[[str | bytes, str], tuple[list[Parsed], str]] = Call("parsed")
+as_hlo: Call[[str], str] = Call("as_hlo")
+as_stablehlo: Call[[str], str] = Call("as_stablehlo")

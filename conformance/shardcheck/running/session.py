@@ -5,7 +5,6 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -27,9 +26,6 @@ from shardcheck_oracles.outcome import Outcome
 from shardcheck_oracles.run import Finding, Plan, Result, Summary
 from shardcheck_oracles.scope import SUITES
 from shardcheck_reports.report import Report
-
-Job = TypeVar("Job")
-Tools = TypeVar("Tools")
 
 
 def new_summary(
@@ -149,7 +145,7 @@ class Session:
     def finish(self, *, complete: bool) -> Report:
         return verdict.conclude(self.writer, complete=complete)
 
-    def spread(
+    def spread[Job, Tools](
         self, checkers: Sequence[Tools], jobs: Iterable[Job], do: Callable[[Tools, Job], object]
     ) -> None:
         """Makes jobs in this thread, while a thread for each worker does them."""
@@ -192,7 +188,7 @@ def _restart_if_damaged(checker: Checker, case: Case) -> None:
         checker.restart()
 
 
-def _stop(threads: Sequence[threading.Thread], pending: queue.Queue[list[Job]]) -> None:
+def _stop[Job](threads: Sequence[threading.Thread], pending: queue.Queue[list[Job]]) -> None:
     while any(thread.is_alive() for thread in threads):
         with contextlib.suppress(queue.Full):
             pending.put([], timeout=0.02)

@@ -22,7 +22,7 @@ Given = str | Sequence[str] | bool | None
 
 class Settings(NamedTuple):
     backend: BackendOptions
-    profile: "Profile | None"
+    profile: Profile | None
     rank: int
     strict: bool
     baseline: Path | None

@@ -6,7 +6,6 @@ import json
 import os
 import zlib
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -19,8 +18,6 @@ from shardcheck_oracles.run import FORMAT
 from shardcheck_oracles.tensor import InvalidCaseError
 
 MAX_FILE_BYTES = 256 << 20
-
-T = TypeVar("T")
 
 
 class _Versioned(Struct):
@@ -58,14 +55,14 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
     return as_text(read_bytes(path, limit), path)
 
 
-def decoded(text: str | bytes, type_: type[T], origin: object) -> T:
+def decoded[T](text: str | bytes, type_: type[T], origin: object) -> T:
     try:
         return msgspec.json.decode(text, type=type_)
     except (msgspec.DecodeError, RecursionError) as error:
         raise UsageError(f"{origin} is damaged, or is not shardcheck's: {error}") from None
 
 
-def versioned(text: str | bytes, type_: type[T], origin: object) -> T:
+def versioned[T](text: str | bytes, type_: type[T], origin: object) -> T:
     version = decoded(text, _Versioned, origin).format
     if version != FORMAT:
         raise UsageError(

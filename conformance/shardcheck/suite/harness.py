@@ -32,7 +32,7 @@ _NOT_STARTED = "shardcheck could not start: "
 _SHARES = dict(zip(topics.TOPICS, topics.shares(list(topics.TOPICS)), strict=True))
 
 
-def attach(config: pytest.Config) -> "Harness":
+def attach(config: pytest.Config) -> Harness:
     if not config.pluginmanager.has_plugin(_NAME):
         try:
             config.pluginmanager.register(Harness(config), _NAME)
@@ -151,7 +151,7 @@ class Harness:
             self.start_error = report.longreprtext.removeprefix(_NOT_STARTED)
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
         finished = session.exitstatus != pytest.ExitCode.INTERRUPTED
         if self.backend:
             self.backend.close()

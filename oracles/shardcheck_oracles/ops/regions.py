@@ -5,13 +5,11 @@ parameters of each region. The type rules are in `infer`, and the meanings in `e
 """
 
 from collections.abc import Sequence
-from typing import Literal, TypeVar
+from typing import Literal
 
 from shardcheck_oracles.mesh import Sharding
 from shardcheck_oracles.ops.base import Op
 from shardcheck_oracles.tensor import Ints, require
-
-T = TypeVar("T")
 
 
 class RegionOp(Op, frozen=True):
@@ -41,7 +39,7 @@ class Scan(RegionOp, frozen=True):
     carries: int = 1
     stacks: int = 1
 
-    def parts(self, operands: Sequence[T]) -> tuple[tuple[T, ...], tuple[T, ...], tuple[T, ...]]:
+    def parts[T](self, operands: Sequence[T]) -> tuple[tuple[T, ...], tuple[T, ...], tuple[T, ...]]:
         """The carries, the stacks, and what is passed on unchanged."""
         end = self.carries + self.stacks
         require(0 <= self.carries < end <= len(operands), "a scan needs a stack")

@@ -170,7 +170,7 @@ class Slice(Movement, frozen=True):
         return operand.shaped(len(range(*span)) for span in spans)
 
     def reference(self, operand: Array) -> Array:
-        return cut(operand, map(slice, self.starts, self.limits, self.strides))
+        return cut(operand, map(slice, self.starts, self.limits, self.strides, strict=True))
 
 
 def padded_size(size: int, low: int, high: int, interior: int) -> int:

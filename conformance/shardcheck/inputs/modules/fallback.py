@@ -62,7 +62,7 @@ def _case(module: Module, lacking: Lacking, context: Context) -> Case | None:
         return None
     try:
         text = context.checker.call(calls.as_stablehlo(_module_text(module, lacking, types)))
-    except (HarnessError, WorkerLostError):
+    except HarnessError, WorkerLostError:
         return None
     fits = 1 < module.unjoined.mesh.size <= context.devices
     mesh = module.unjoined.mesh if fits else Mesh.over([Axis("x", min(2, context.devices))])

@@ -71,7 +71,7 @@ class Importer(ModuleReader):
         self.remarks: dict[str, None] = {}
         self.instructions = self.depth = 0
 
-    def body(self) -> "_AnnotatedBody":
+    def body(self) -> _AnnotatedBody:
         return _AnnotatedBody(self)
 
     def annotated(self, i: Instruction, key: str = "xla.sdy.sharding") -> list[Sharding | None]:
@@ -208,7 +208,7 @@ class _AnnotatedBody(Body):
             return local
         if target in _TO_GLOBAL:
             specs = self.module.annotated(i, "xla.sdy.out_shardings")
-            return tuple(map(self._left, args, i.types, specs))
+            return tuple(map(self._left, args, i.types, specs, strict=True))
         return super().custom_call(i, operands)
 
     def _manual(self, i: Instruction, operands: Sequence[Held], args: Ints) -> Ints:

@@ -151,4 +151,4 @@ def with_hostile_data(case: Case) -> Case:
             return replace(given, data=next(with_nan, given.data))
         return given
 
-    return replace(case, inputs=tuple(map(hostile, case.program.params, case.inputs)))
+    return replace(case, inputs=tuple(map(hostile, case.program.params, case.inputs, strict=True)))

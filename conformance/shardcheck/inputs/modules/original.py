@@ -76,13 +76,28 @@ def _as_given(parsed: Parsed, module: Module, context: Context) -> Case:
     return case.compiled_from(parsed.stablehlo)
 
 
+def _through_shardy(case: Case, text: str, context: Context) -> Case | None:
+    """Its passes lower only a module that needs no reshard, so a failure here proves nothing."""
+    text = text.replace("func.func public @main", "func.func @main")
+    case = replace(case, execution="shardy_ops").compiled_from(text)
+    if context.checker.judged(case).verdict == "pass":
+        return case
+    context.gap("its unreduced values could not be checked as annotated on this JAX")
+    return None
+
+
 def as_given(parsed: Parsed, module: Module, context: Context) -> Case | None:
     """The module's own text, at its true size, under the partitioner that it is written for."""
     try:
-        return _as_given(parsed, module, context)
+        case = _as_given(parsed, module, context)
     except InvalidCaseError as error:
         context.note(f"It is only lowered again, and not compiled as given, since {error}.")
         return None
+    # Where Shardy lowers unreduced values by itself, XLA aborts on them.
+    is_for_shardy = "sharded_to_unreduced" in context.checker.environment.shardy_ops
+    if is_for_shardy and "unreduced=" in parsed.stablehlo:
+        return _through_shardy(case, parsed.stablehlo, context)
+    return case
 
 
 def shardy_moves(module: Module) -> Iterator[Case]:

@@ -109,6 +109,7 @@ def _layouts(guess: Sharding, whole: TensorType, part: Array, mesh: Mesh) -> Ite
 
 
 def _placed_as(text: str, case: Case) -> Case:
+    """Some compilers keep the shardings that propagation gave the arguments."""
     reader = ModuleReader(text)
     params = {
         int(i.operands): i for i in reader.computations[reader.entry] if i.opcode == "parameter"
@@ -116,8 +117,8 @@ def _placed_as(text: str, case: Case) -> Case:
     require(len(params) == len(case.inputs), "their arguments differ")
     inputs = []
     for place, given in enumerate(case.inputs):
-        (own,) = hlo_shardings(params[place].get("sharding") or "{replicated}", [given.type.rank])
-        sharding = own and meshing.expressed(case.mesh, own)
+        (own,) = hlo_shardings(params[place].get("sharding"), [given.type.rank])
+        sharding = meshing.expressed(case.mesh, own) if own else given.sharding
         require(
             sharding and sharding.divides(given.type.shape, case.mesh),
             f"argument {place} has no even layout on {case.mesh}",

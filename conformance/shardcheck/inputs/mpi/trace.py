@@ -106,7 +106,7 @@ def _lines(path: Path, text: str) -> Iterator[Line]:
 def _numbers(line: Line) -> list[int]:
     try:
         return list(map(int, map(float, line.words)))
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         raise UsageError(
             f"{line.where}: {line.action} takes numbers, not {' '.join(line.words)[:60]!r}"
         ) from None

@@ -73,7 +73,8 @@ def keeps_the_shard_shape(node: Node) -> bool:
     ):
         return False
     return operand.is_split and any(
-        list(map(per_shard, operand.shape, shards)) == list(map(per_shard, node.shape, shards))
+        list(map(per_shard, operand.shape, shards, strict=True))
+        == list(map(per_shard, node.shape, shards, strict=True))
         for shards in (operand.shards, node.shards)
     )
 

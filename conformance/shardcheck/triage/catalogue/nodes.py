@@ -16,7 +16,7 @@ class Node(NamedTuple):
     shape: Ints
     shards: Ints
     """How many ways each dimension is split."""
-    operands: tuple["Node", ...]
+    operands: tuple[Node, ...]
 
     @property
     def opcode(self) -> str:

@@ -150,7 +150,7 @@ class Cuts:
         for step in self.program.steps:
             for region in step.regions if not isinstance(step.op, ops.Fold | ops.SortBy) else ():
                 operands = step.operands[len(step.operands) - len(region.params) :]
-                inputs = tuple(map(self._input_like, region.params, operands))
+                inputs = tuple(map(self._input_like, region.params, operands, strict=True))
                 outputs = tuple(
                     evened(self.guesses[1].get(result), self.types[value].shape, self.case.mesh)
                     for value, result in itertools.zip_longest(region.returns, step.results)
