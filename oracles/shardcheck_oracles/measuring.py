@@ -112,7 +112,7 @@ def own_outputs(case: Case, accuracy: Accuracy, samples: int) -> list[Value]:
 
 
 def is_judged(value: Value) -> Array:
-    """An element near zero is held to the size of the others. A NaN must match, but proves little."""
+    """An element near zero is held to the size of the others. A NaN proves little."""
     size = magnitude(value.array)
     if value.array.dtype.kind in "biu" or not size.size:
         return np.asarray(value.spread == 0)

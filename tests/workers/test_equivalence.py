@@ -106,3 +106,46 @@ def test_replicas_that_disagree_fail_assert_conforms_too():
     local = unchecked(P("x"), P())(np.sum, mesh=automatic(2))
     with pytest.raises(AssertionError, match=r"replicas disagree(.|\n)*psum over `x`"):
         shardcheck.assert_conforms(local, X)
+
+
+def with_noise(key, x):
+    return x + jax.random.normal(key, X.shape)
+
+
+def own_rows(key, x):
+    noise = jax.random.normal(key, X.shape)
+    return x + lax.dynamic_slice_in_dim(noise, lax.axis_index("x") * len(x), len(x))
+
+
+def rounded(x):
+    return lax.reduce_precision(x, 8, 7)
+
+
+ODD_ONES = {
+    "random numbers": (unchecked((P(), P("x")), P("x"))(own_rows), with_noise, jax.random.key, X),
+    "reduced precision": (unchecked(P("x"), P("x"))(rounded), rounded, X),
+    "a broadcast": (
+        unchecked(P("x"), P())(lambda x: lax.pbroadcast(x[0], "x", 0)),
+        lambda x: x[0],
+        X,
+    ),
+    "no arguments": (
+        lambda x: x * unchecked((), P())(lambda: lax.pmin(lax.axis_index("x"), "x") + 2)(),
+        lambda x: 2 * x,
+        X,
+    ),
+    "partly manual": (
+        unchecked(P("x"), P())(lambda x: lax.psum(x.sum(0), "x"), axis_names={"x"}),
+        lambda x: x.sum(0),
+        X,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ODD_ONES)
+def test_less_common_code_is_judged(name):
+    sharded, reference, *args = ODD_ONES[name]
+    args = [arg(0) if callable(arg) else arg for arg in args]
+    axes = ("x", "y") if name == "partly manual" else "x"
+    proof = shardcheck.assert_equivalent(sharded, reference, *args, axes=axes)
+    assert proof.judged["result"]["f64"] == 1

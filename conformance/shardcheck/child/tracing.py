@@ -1,5 +1,6 @@
 """Lowers a user's function in the user's own process. Nothing is compiled or run here."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -59,11 +60,10 @@ def _stops_gradients(jaxpr: Any) -> bool:
 
 def _text(traced: Any) -> str:
     """A platform without libraries of its own gets an LU factorization as plain instructions."""
-    try:
-        lowered = traced.lower(lowering_platforms=("interpreter",))
-    except NotImplementedError, ValueError:
-        lowered = traced.lower(lowering_platforms=("cpu",))
-    return str(lowered.as_text(debug_info=True))
+    for platform in ("interpreter", "cpu"):
+        with contextlib.suppress(NotImplementedError, ValueError):
+            return str(traced.lower(lowering_platforms=(platform,)).as_text(debug_info=True))
+    return str(traced.lower(lowering_platforms=("cuda",)).as_text(debug_info=True))
 
 
 class Arguments:

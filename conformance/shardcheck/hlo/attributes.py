@@ -12,7 +12,7 @@ from shardcheck_oracles.bounds import Combiner
 from shardcheck_oracles.data import Stored
 from shardcheck_oracles.ops.elementwise import BinaryKind, Direction, UnaryKind
 from shardcheck_oracles.ops.linalg import Precision
-from shardcheck_oracles.tensor import NUMPY, Ints, TensorType, narrow
+from shardcheck_oracles.tensor import NUMPY, DType, Ints, TensorType, narrow
 
 COMBINERS: dict[str, Combiner] = {kind: kind for kind in get_args(Combiner)}
 _ELEMENTWISE: dict[str, ops.AnyPlainOp] = {
@@ -22,6 +22,7 @@ _ELEMENTWISE: dict[str, ops.AnyPlainOp] = {
     "clamp": ops.Clamp(),
     "dynamic-update-slice": ops.DynamicUpdateSlice(),
 }
+_FLOATS: dict[Ints, DType] = {(11, 52): "f64", (8, 23): "f32", (8, 7): "bf16", (5, 10): "f16"}
 _ELEMENT = re.compile(r"true|false|-?nan|-?inf|-?[\d.]+(?:e[-+]?\d+)?")
 _NOISE = re.compile(r"/\*.*?\*/|(?<=nan)\(0x\w+\)")
 
@@ -108,6 +109,14 @@ def access_numbers(i: Instruction) -> tuple[Ints, Ints, Ints, Ints, Ints]:
     within, collapsed, indexed, batching, index_batching = map(i.ints, _ACCESS_KEYS[i.opcode])
     vector_dim = int(i.get("index_vector_dim"))
     return within, collapsed, indexed, batching, tuple(d - (d > vector_dim) for d in index_batching)
+
+
+def reduced_type(i: Instruction) -> DType:
+    """The type that `reduce-precision` rounds to. JAX puts one on what a checkpoint saves."""
+    bits = (int(i.get("exponent_bits")), int(i.get("mantissa_bits")))
+    if bits not in _FLOATS:
+        raise UnreadableError("reduce-precision to bits that no type has")
+    return _FLOATS[bits]
 
 
 def known_trip_count(loop: Instruction) -> int | None:

@@ -197,22 +197,13 @@ class _CompiledBody(Body):
     def collective(self, i: Instruction, args: Ints) -> Ints:
         if i.opcode not in collectives.OPCODES:
             return super().collective(i, args)
-        results: Ints
-        if i.opcode == "ragged-all-to-all":
-            results = (self.add(ops.RaggedAllToAll(PARTITIONS, self._whole_groups(i)), *args),)
-        elif i.opcode == "collective-broadcast" and len(args) == len(i.types):
-            op = ops.CollectiveBroadcast(PARTITIONS, self._whole_groups(i), 0)
-            results = tuple(self.add(op, arg) for arg in args)
-        else:
-            results = super().collective(i, args)
+        if i.opcode in ("ragged-all-to-all", "collective-broadcast"):
+            grouped = sum(map(len, collectives.groups(i, self.module.devices)))
+            if grouped != self.module.devices:
+                raise UnreadableError(f"{i.opcode} that leaves devices out")
+        results = super().collective(i, args)
         self._note(i, results)
         return results
-
-    def _whole_groups(self, i: Instruction) -> tuple[Ints, ...]:
-        groups = collectives.groups(i, self.module.devices)
-        if sum(map(len, groups)) != self.module.devices:
-            raise UnreadableError(f"{i.opcode} that leaves devices out")
-        return groups
 
     def _note(self, i: Instruction, results: Ints) -> None:
         found = witness.communications(i, self.module.devices)

@@ -63,9 +63,14 @@ class ModuleReader:
         return Body(self)
 
     def reducer(self, instruction: Instruction, key: str = "to_apply") -> Instruction | None:
-        """The one op of a reducer, apart from conversions to a wider type."""
+        """The one op of a reducer, apart from annotations and conversions to a wider type."""
         listed = self.computations[instruction.get(key).lstrip("%")]
-        working = [each for each in listed if each.opcode not in ("parameter", "convert", "copy")]
+        idle = ("parameter", "convert", "copy")
+        working = [
+            each
+            for each in listed
+            if each.opcode not in idle and each.get("custom_call_target") != '"Sharding"'
+        ]
         if not working:
             return next(
                 (each for each in listed if each.opcode == "parameter" and each.operands == "1"),
@@ -161,6 +166,13 @@ class Body:
                 op, reversed_dims = attributes.convolution(i)
                 kernel = self.add(ops.Reverse(reversed_dims), args[1]) if reversed_dims else args[1]
                 return (self.add(op, args[0], kernel),)
+            case "fma":
+                product = self.add(ops.Binary("multiply"), *args[:2])
+                return (self.add(ops.Binary("add"), product, args[2]),)
+            case "reduce-precision":
+                own = i.types[0].dtype
+                less = self.add(ops.Convert(attributes.reduced_type(i)), *args)
+                return (self.add(ops.Convert(own), less),)
             case "triangular-solve":
                 left, lower, unit = (
                     i.get(k) == "true" for k in ("left_side", "lower", "unit_diagonal")
@@ -260,6 +272,10 @@ class Body:
                 return (self.add(attributes.zeros(i.types[0])),)
             case "collective-permute" if len(args) == len(i.types):
                 op = ops.CollectivePermute(PARTITIONS, None, collectives.pairs(i))
+            case "ragged-all-to-all":
+                return (self.add(ops.RaggedAllToAll(PARTITIONS, self._groups(i)), *args),)
+            case "collective-broadcast" if len(args) == len(i.types):
+                op = ops.CollectiveBroadcast(PARTITIONS, self._groups(i), 0)
             case "all-reduce":
                 op = ops.AllReduce(PARTITIONS, self._groups(i), self._required_combiner(i))
             case "all-gather":

@@ -165,7 +165,8 @@ class _AnnotatedBody(Body):
 
     def read(self, i: Instruction, operands: Sequence[Held]) -> Ints:
         args = tuple(number for operand in operands for number in operand.numbers)
-        if i.opcode == "call" and any(arg in self.entering for arg in args):
+        is_manual = "manual_computation_body" in i.get("to_apply")
+        if i.opcode == "call" and (is_manual or any(arg in self.entering for arg in args)):
             return self._manual(i, operands, args)
         if i.opcode == "sort":
             return self._sort(i, args)
@@ -208,6 +209,11 @@ class _AnnotatedBody(Body):
             return local
         if target in _TO_GLOBAL:
             specs = self.module.annotated(i, "xla.sdy.out_shardings")
+            if (
+                args[0] in self.leaving
+                and not (step := self.steps[self.leaving[args[0]][0]]).operands
+            ):
+                self.module.manual[step.results[0]] = _manual_axes(i, specs[0], self.module)
             return tuple(map(self._left, args, i.types, specs, strict=True))
         return super().custom_call(i, operands)
 
@@ -215,14 +221,15 @@ class _AnnotatedBody(Body):
         require(
             all(arg in self.entering for arg in args), f"{i.name} mixes local and global values"
         )
-        wholes, specs, axes = zip(*(self.entering[arg] for arg in args), strict=True)
+        entering = [self.entering[arg] for arg in args]
+        wholes, specs = tuple(each[0] for each in entering), tuple(each[1] for each in entering)
         region = self.module.region(i.get("to_apply").lstrip("%"))
         out_specs = tuple(Sharding.replicated(type_.rank) for type_ in i.types)
         results = self.add_many(
             ops.ShardMap((), specs, out_specs, False), wholes, len(i.types), region
         )
         self.steps[-1] = replace(self.steps[-1], source=_source(i, self.module.frames))
-        self.module.manual[results[0]] = axes[0]
+        self.module.manual[results[0]] = entering[0][2] if entering else None
         local = self.module.fresh(i.types).numbers
         self.leaving |= {number: (len(self.steps) - 1, index) for index, number in enumerate(local)}
         return local
