@@ -142,8 +142,6 @@ def test_library_calls_are_judged(case, call, h100):
 def test_each_reproducer_fails_in_just_its_versions_and_cpu_passes_it(name, h100):
     entry = FAULTS[name]
     standing = Standings().of(entry, h100.first)
-    if standing == "not run":
-        pytest.skip("this JAX has another name for its option")
     assert standing == ("present" if entry.was_seen_in(h100.environment.jax) else "absent")
     # CPU refuses a bitwise all-reduce.
     assert not h100.builtin_cpu().judged(entries.reproducer(entry)).failed

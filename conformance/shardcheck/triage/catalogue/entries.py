@@ -10,7 +10,7 @@ from packaging.specifiers import SpecifierSet
 
 from shardcheck.storage import formats
 from shardcheck_oracles.case import Case, Partitioner
-from shardcheck_oracles.compiling import PARTITIONER, Compiler
+from shardcheck_oracles.compiling import PARTITIONER, Compiler, Options
 from shardcheck_oracles.outcome import Outcome
 
 _SYMPTOMS = {
@@ -48,6 +48,8 @@ class Entry(Struct, frozen=True, forbid_unknown_fields=True):
     partitioner: Partitioner | None = None
     option: str = ""
     """A compiler option without which it cannot happen."""
+    older_options: Options = ()
+    """For a compiler that has other names for the reproducer's options."""
     passes: tuple[str, ...] = (PARTITIONER,)
     """On a target, a wrong value must come from one of these."""
     ops: tuple[str, ...] = ()

@@ -2,10 +2,13 @@
 
 from typing import Literal
 
+from msgspec.structs import replace
+
 from shardcheck.backends.checker import Checker
 from shardcheck.backends.profile import was_refused
 from shardcheck.triage.catalogue import entries
 from shardcheck.triage.catalogue.entries import Entry
+from shardcheck_oracles.case import Case
 from shardcheck_oracles.outcome import Outcome
 
 Standing = Literal["present", "absent", "different", "not run"]
@@ -14,9 +17,20 @@ Standing = Literal["present", "absent", "different", "not run"]
 _ERRATIC_TRIES = 8
 
 
+def _judged(entry: Entry, case: Case, checker: Checker) -> Outcome:
+    outcome = checker.judged(case)
+    if entry.older_options and outcome.verdict == "unsupported":
+        own = dict(entries.reproducer(entry).compiler_options)
+        kept = tuple(option for option in case.compiler_options if option[0] not in own)
+        return checker.judged(
+            replace(case, compiler_options=kept).with_options(entry.older_options)
+        )
+    return outcome
+
+
 def reproduced(entry: Entry, checker: Checker) -> Outcome:
     case = entries.reproducer(entry)
-    outcome = checker.judged(case)
+    outcome = _judged(entry, case, checker)
     for _ in range(_ERRATIC_TRIES if entry.erratic else 0):
         if not outcome.failed:
             outcome = checker.judged(case)
@@ -57,7 +71,9 @@ class Standings:
         key = entry.id, repr(checker.environment)
         if key not in self._near_misses:
             cases = entries.record(entry).near_misses
-            self._near_misses[key] = not any(_fails(checker.judged(case)) for case in cases)
+            self._near_misses[key] = not any(
+                _fails(_judged(entry, case, checker)) for case in cases
+            )
         return self._near_misses[key]
 
     def of(self, entry: Entry, checker: Checker) -> Standing:
