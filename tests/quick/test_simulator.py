@@ -82,7 +82,7 @@ def test_cases_near_a_much_repeated_fault_are_thinned_and_packed_apart():
     near, packer = entries.reproducer(fault), Packer(0, ENVIRONMENT)
     finding = Finding("crash", fault.id, (), near, Outcome("crash"), ())
     for _ in range(10):
-        packer.met(near, [finding])
+        packer.met(near, [finding], screens=20)
     for _ in range(30):
         packer.spoiled(near, "crash", [finding])
     pairs = [(replace(near, topic=str(n)), replace(psum_case(), topic=str(n))) for n in range(40)]

@@ -73,14 +73,14 @@ def _placements(variants: Sequence[Case], placer: Placer, seed: int) -> Iterator
 
 
 def _most_telling(jobs: Sequence[Job], passes: Mapping[int, Outcome], kinds: int) -> Iterator[Job]:
-    """For each kind of data, the case with the most communication that no earlier one has."""
+    """For each kind of generated data, the case with the most communication that is new."""
     covered: set[object] = set()
 
     def news(place: int) -> tuple[int, int]:
         found = passes[place].witnesses[0].collectives
         return len({(each.op, each.dtype) for each in found} - covered), len(found)
 
-    for kind in range(kinds):
+    for kind in range(max(kinds - 1, 1)):  # The user's own values come last in these turns.
         if places := [place for place in sorted(passes) if place % kinds == kind]:
             best = max(places, key=news)
             covered |= {(each.op, each.dtype) for each in passes[best].witnesses[0].collectives}

@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -78,6 +79,7 @@ class Hunt:
         self._patience = _PACK_SECONDS * (1 if self.devices <= MAX_RUNNABLE_CPU_DEVICES else 2)
         self._lock = threading.Lock()
         self._passes = itertools.count(1)
+        self._first_screens, self._seconds_of_first_screens = 0, 0.0
 
     def run(
         self,
@@ -116,10 +118,12 @@ class Hunt:
             self._confirm(station, job, None)
             return
         # For each case that failed in a screen, what it gave by itself.
-        confirmations: list[list[Finding]] = []
+        confirmations: list[tuple[Case, list[Finding]]] = []
+        started, screened_at = time.monotonic(), []
 
         def screen(pack: list[Candidate]) -> Outcome | None:
             found = self._outcomes(station, pack)
+            screened_at.append(time.monotonic())
             if not isinstance(found, list):
                 return found
             if unread := next(filter(_was_not_simulated, found), None):
@@ -128,21 +132,39 @@ class Hunt:
             for candidate, outcome in zip(pack, found, strict=True):
                 findings = self._screened(station, candidate, outcome)
                 if outcome.failed:
-                    confirmations.append(findings)
+                    confirmations.append((candidate.case, findings))
             return None
 
         def blame(candidate: Candidate, failure: Outcome) -> None:
             findings = self._confirm(station, candidate.case, failure)
             if failure.failed:
-                confirmations.append(findings)
+                confirmations.append((candidate.case, findings))
             with self._lock:
                 self.packer.spoiled(candidate.case, failure.verdict, findings)
 
         # Without a backend to confirm it on, a case must fail by itself.
         can_confirm = not station.investigation.bench.too_large(job[0].case)
         Bisection(screen, self._suspects, blame, may_infer=can_confirm).holds(job)
-        if confirmations and not any(confirmations) and station.checker.environment.target:
+        self._charge(job, confirmations, screened_at[0] - started, time.monotonic() - started)
+        is_unexplained = confirmations and not any(findings for _, findings in confirmations)
+        if is_unexplained and station.checker.environment.target:
             self._check_together(station, job)
+
+    def _charge(
+        self,
+        pack: list[Candidate],
+        failures: Sequence[tuple[Case, list[Finding]]],
+        first_seconds: float,
+        all_seconds: float,
+    ) -> None:
+        """A pack's failures share the time that it took after its first screen."""
+        with self._lock:
+            self._first_screens += len(pack)
+            self._seconds_of_first_screens += first_seconds
+            rate = self._first_screens / self._seconds_of_first_screens
+            for case, findings in failures:
+                screens = (all_seconds - first_seconds) * rate / len(failures)
+                self.packer.met(case, findings, screens)
 
     def _outcomes(self, station: _Station, pack: Sequence[Candidate]) -> list[Outcome] | Outcome:
         cases = [station.checker.with_given_options(candidate.case) for candidate in pack]
@@ -205,7 +227,6 @@ class Hunt:
             self.session.record(case, screened, 0)
         found = self.session.triage(investigation, case, ran, outcome) if outcome.failed else []
         with self._lock:
-            self.packer.met(case, found)
             self.explorer.failures_by_option.update(
                 name for each in found for name in matching.needed_options(each)
             )

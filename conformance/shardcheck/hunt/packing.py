@@ -1,7 +1,7 @@
 """Sorts a hunt's cases into packs, by what it has learnt of the cases that spoil one."""
 
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from shardcheck.triage.catalogue import matching
@@ -10,12 +10,14 @@ from shardcheck_generators.steering import Candidate
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.run import Environment, Finding
 
-_FREE_COST = 6
-"""What a hunt spends on a known fault before it tries fewer of the cases near it."""
-_COST_FOR_EACH_DRAWN = 0.015
-"""What it goes on spending. An error costs about 10 screens, so this is a sixth of the time."""
-_ERROR_COST, _ABORT_COST, _SHRINKING_COST = 1, 2, 10
-"""In errors that a message explains. An abort loses its worker; shrinking takes 100 screens."""
+_FREE_SCREENS = 60
+"""What repeats of a known fault may cost, in screened cases, before fewer near it are tried."""
+_SHARE_FOR_REPEATS = 0.15
+"""What they may go on costing, for each case near it."""
+_LEAST_KEPT = 0.1
+"""A new fault may lie beside a known one, so this share of the cases there is always tried."""
+_ENOUGH_REPEATS = 6
+"""Of a fault that is certain, after which its steps are taken out."""
 _FIXED_COST = 4
 """Of a compilation, in cases. n cases of risk r lose about n * n * r of them to bisection."""
 _ABORT_RISK = 3
@@ -41,12 +43,6 @@ def _hazards(case: Case, faults: Sequence[Entry]) -> list[object]:
     return [(fault.id, compound) for fault in faults]
 
 
-def _cost(entry: Entry, finding: Finding) -> int:
-    if not entry.distinctive:
-        return _SHRINKING_COST
-    return _ERROR_COST if finding.verdict == "error" else _ABORT_COST
-
-
 class Packer:
     """A pack shares the fixed cost of a compilation, but one bad case spoils all of it."""
 
@@ -54,15 +50,18 @@ class Packer:
         self._random, self._environment = random.Random(seed), environment
         self._repeats: Counter[Entry] = Counter()
         self._drawn: Counter[object] = Counter()
-        self._spent: Counter[object] = Counter()
+        self._spent: defaultdict[object, float] = defaultdict(float)
+        self._near: Counter[object] = Counter()
+        """The cases that were drawn near each hazard, tried or not."""
         self._spoiled: Counter[object] = Counter()
         """By the hazard of the known fault that was the cause, or else by the case's traits."""
 
-    def met(self, case: Case, findings: Sequence[Finding]) -> None:
-        for finding in findings:
-            for entry in _known([finding]):
-                self._repeats[entry] += 1
-                self._spent[_hazards(case, [entry])[0]] += _cost(entry, finding)
+    def met(self, case: Case, findings: Sequence[Finding], screens: float) -> None:
+        """`screens` is what the case cost. The first of a fault says nothing of its repeats."""
+        for entry in (known := _known(findings)):
+            if self._repeats[entry]:
+                self._spent[_hazards(case, [entry])[0]] += screens / len(known)
+            self._repeats[entry] += 1
 
     def spoiled(self, case: Case, verdict: str, findings: Sequence[Finding]) -> None:
         for cause in _hazards(case, _known(findings[:1])) or _traits(case):
@@ -70,7 +69,9 @@ class Packer:
 
     def _defused(self, case: Case) -> Case | None:
         """Takes out the steps that are sure to set off a fault which has been met enough."""
-        certain = [e for e, count in self._repeats.items() if e.certain and count >= _FREE_COST]
+        certain = [
+            e for e, count in self._repeats.items() if e.certain and count >= _ENOUGH_REPEATS
+        ]
         for suspicion in matching.suspicions(certain, case, self._environment) if certain else ():
             rest = matching.remains(case, suspicion)
             return self._defused(rest) if rest else None
@@ -78,9 +79,10 @@ class Packer:
 
     def _is_stale(self, hazards: Sequence[object]) -> bool:
         """Thins out the cases near a fault as its repeats mount up, but never all of them."""
+        self._near.update(hazards)
         luck = self._random.random()
-        return any(
-            luck * self._spent[each] > max(_FREE_COST, _COST_FOR_EACH_DRAWN * self._drawn[each])
+        return luck > _LEAST_KEPT and any(
+            luck * self._spent[each] > max(_FREE_SCREENS, _SHARE_FOR_REPEATS * self._near[each])
             for each in hazards
         )
 

@@ -1,6 +1,6 @@
 """What checking a real model costs, and how near real rounding comes to its measured tolerance.
 
-python benchmarks/models.py [SEEDS]. It needs the `models` extra.
+python benchmarks/model_checks.py [SEEDS]. It needs the `models` extra.
 """
 
 import os
