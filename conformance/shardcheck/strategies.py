@@ -49,8 +49,10 @@ def shapes(mesh: Mesh, *, min_rank: int = 0, max_rank: int = 5) -> st.SearchStra
     _check(0 <= min_rank <= max_rank <= 5, "ranks must be in order, and from 0 to 5")
 
     def build(choose: Choices) -> Ints:
-        rank = basics.rank(choose, least=min_rank, most=max_rank)
-        return basics.shape(choose, basics.sharding(choose, rank, mesh.names).counts(mesh))
+        least = min_rank if choose.chance(1 / 16) else max(min_rank, min(1, max_rank))
+        rank = basics.rank(choose, least=least, most=max_rank)
+        split = _splitting(choose, (mesh.size,) * rank, mesh, uneven=False)
+        return basics.shape(choose, split.counts(mesh))
 
     return strategy(build)
 
@@ -65,8 +67,8 @@ def _splitting(choose: Choices, shape: Ints, mesh: Mesh, *, uneven: bool) -> Sha
     ]
     if not splits:
         return Sharding.replicated(len(shape))
-    # Drawn first, so that the shortest draw on any mesh is this one.
-    single = choose.pick(splits)
+    # The shortest draw is then as long on every mesh, so that it never keeps a mesh from shrinking.
+    single = splits[choose.below(256) % len(splits)]
     if not choose.chance(3 / 4):
         return single
     loose = mesh.names if uneven else ()

@@ -2,6 +2,7 @@ import itertools
 
 import pytest
 from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from shardcheck import strategies
 from shardcheck.storage import formats
@@ -82,3 +83,17 @@ def test_shards_divide_the_same_stream_among_them():
 
     whole = ids(0, 1)
     assert [ids(index, 3) for index in range(3)] == [whole[index::3] for index in range(3)]
+
+
+def test_most_draws_of_the_public_strategies_split_something():
+    splits = []
+
+    @settings(max_examples=200, derandomize=True, database=None, deadline=None)
+    @given(st.data())
+    def draw(data):
+        mesh = data.draw(strategies.meshes())
+        sharding = data.draw(strategies.shardings(mesh, data.draw(strategies.shapes(mesh))))
+        splits.append(mesh.extent(sharding.splitting) > 1)
+
+    draw()
+    assert sum(splits) > 0.7 * len(splits)

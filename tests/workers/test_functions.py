@@ -111,6 +111,7 @@ def test_an_output_without_a_useful_tolerance_is_unproved():
 
 ON_DEVICES = """
 import jax, jax.numpy as jnp, numpy as np, shardcheck
+from random import Random
 from hypothesis import find, given, settings
 from jax.sharding import AxisType, PartitionSpec as P
 from shardcheck import strategies
@@ -136,7 +137,7 @@ draw()
 assert sum(splits) > 0.75 * len(splits), sum(splits)
 meshes = strategies.jax_meshes(("data", "model"))
 shardings = meshes.flatmap(lambda mesh: strategies.named_shardings(mesh, (12, 8)))
-least = find(shardings, lambda each: not each.is_fully_replicated)
+least = find(shardings, lambda each: not each.is_fully_replicated, random=Random(0))
 assert [device.id for device in least.mesh.devices.flat] == [0, 1], least
 """
 

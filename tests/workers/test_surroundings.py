@@ -29,8 +29,9 @@ WITHOUT_OLD_NAMES = """
 from jax._src.interpreters import mlir
 jax.config._value_holders.pop("jax_use_shardy_partitioner", None)
 original = vars(mlir).pop("JaxIrContext")
-make = mlir.make_ir_context
-mlir.make_ir_context = type(make)(make.__code__, vars(mlir) | {"JaxIrContext": original})
+for name, f in list(vars(mlir).items()):
+    if "JaxIrContext" in getattr(getattr(f, "__code__", None), "co_names", ()):
+        setattr(mlir, name, type(f)(f.__code__, vars(mlir) | {"JaxIrContext": original}))
 jax.interpreters.mlir.make_ir_context = mlir.make_ir_context
 """
 

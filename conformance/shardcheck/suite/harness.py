@@ -158,7 +158,7 @@ class Harness:
         if self.session:
             self.session.finish(complete=finished)
         yield
-        if self.xdist:
+        if self.xdist or self.rank:  # Hosts may share a file system, and only rank 0 writes.
             return
         parts = sorted(path.parent for path in self.folder.glob(f"parts/*/{store.SUMMARY}"))
         if parts:
