@@ -149,3 +149,11 @@ def test_less_common_code_is_judged(name):
     axes = ("x", "y") if name == "partly manual" else "x"
     proof = shardcheck.assert_equivalent(sharded, reference, *args, axes=axes)
     assert proof.judged["result"]["f64"] == 1
+
+
+def test_a_pmax_behind_a_product_is_an_exposure():
+    largest = unchecked(COLUMNS_ROWS, P())(lambda x, w: lax.pmax(x @ w, "x"), mesh=automatic(2))
+    with pytest.warns(
+        UserWarning, match=r"all_reduce at .*test_equivalence.py:\d+, if it meets a NaN"
+    ):
+        shardcheck.assert_conforms(largest, X, W, cases=1)

@@ -94,10 +94,8 @@ def _examine(jobs: Sequence[Job], kinds: int, examination: Examination) -> None:
         examination.run(_most_telling(jobs[1:], examination.screen(jobs[1:]), kinds))
     else:
         examination.run(jobs[1:])
-    for job in jobs:
-        examination.proof.add_mesh(
-            str(replace(job.case.mesh, devices=tuple(range(job.case.mesh.size))))
-        )
+    for mesh in examination.passed_meshes:
+        examination.proof.add_mesh(str(Mesh.over(mesh.axes)))
 
 
 def _is_like(case: Case, own: Case) -> bool:

@@ -26,6 +26,7 @@ from shardcheck_oracles.case import Case, Partitioner
 from shardcheck_oracles.compiling import OptionValue
 from shardcheck_oracles.expected import expected_outputs
 from shardcheck_oracles.measuring import FEW_SAMPLES, is_judged
+from shardcheck_oracles.mesh import Mesh
 from shardcheck_oracles.outcome import Outcome
 from shardcheck_oracles.run import Finding, Plan
 from shardcheck_oracles.tensor import NAMES, require
@@ -80,6 +81,7 @@ class Examination:
         self._options, self._started = options, time.monotonic()
         # A second worker measures the tolerances anew, which costs about as much as it saves.
         self._checkers = backend.checkers(options.get("workers") or 1)
+        self.passed_meshes: list[Mesh] = []
         self._has_failed = False
         self._lock = threading.Lock()
 
@@ -122,6 +124,7 @@ class Examination:
             self._credit(job, result.outcome)
             with self._lock:
                 self.proof.runs += 1
+                self.passed_meshes.append(job.case.mesh)
         elif not result.outcome.failed:
             self.drop(first_line(result.outcome.detail))
         self._has_failed |= any(not finding.exposure for finding in findings)
@@ -160,6 +163,7 @@ class Examination:
             with self._lock:
                 passed[place] = outcome
                 self.proof.screens += 1
+                self.passed_meshes.append(job.case.mesh)
 
         self.session.spread(self._checkers, self.in_time(enumerate(jobs)), screen)
         return passed

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from shardcheck.running import levels, refusals
 from shardcheck.storage import store
+from shardcheck_oracles.case import IF
 from shardcheck_oracles.outcome import FAILURES
 from shardcheck_oracles.run import Conclusion, Finding, Plan
 from shardcheck_oracles.scope import SUITES
@@ -65,7 +66,8 @@ def _unjudged(report: Report) -> Iterator[str]:
     if explicit >= 4 * _FEW_CASES and report.retried > _MOST_RETRIED * explicit:
         yield f"JAX refused an op in {report.retried} of the {explicit} cases on explicit axes"
     for (suite, topic), counts in report.topics.items():
-        if suite not in SUITES and not topic.startswith(WHOLE_MODULE) and not judged(counts):
+        is_extra = topic.startswith(WHOLE_MODULE) or IF in topic
+        if suite not in SUITES and not is_extra and not judged(counts):
             yield f"no case of {topic} got a verdict"
 
 

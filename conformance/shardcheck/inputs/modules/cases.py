@@ -73,7 +73,7 @@ def hazards(whole: Case, context: Context) -> Iterator[Case]:
     """Looks for known faults that other data than the user's would set off."""
     for case in dict.fromkeys(instructions.hazards(whole, program_types(whole, limited=False))):
         is_split = any(sharding.splitting for sharding in case.shardings())
-        if (is_split or case.program.steps[-1].regions) and (small := fitted(case, context)):
+        if is_split and (small := fitted(case, context)):
             yield instructions.with_hostile_data(small)
 
 

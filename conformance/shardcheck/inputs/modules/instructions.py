@@ -15,6 +15,8 @@ from shardcheck_oracles.mesh import Sharding
 from shardcheck_oracles.program import Program, Step
 from shardcheck_oracles.rewrite import map_steps, renumbered
 
+_MEETS_NAN = "it meets a NaN"
+
 
 def _leaf_steps(program: Program) -> Iterator[Step]:
     """Loops and branches are looked into, while a manual region is checked as one."""
@@ -108,19 +110,37 @@ def _condition(step: Step, types: Types, reached: set[int]) -> str:
         return f"its start passes {min(limits)}" if limits else ""
     if isinstance(op, ops.Gather) and step.operands[1] in reached and op.indexed_dims:
         return f"an index passes {min(shape[dim] - op.window[dim] for dim in op.indexed_dims)}"
-    takes_extremum = any(
-        _combiner(each.op) in ("maximum", "minimum") and types[each.results[0]].traits.rounds
-        for each in Program((), (step,), ()).walk()
-    )
-    return "it meets a NaN" if takes_extremum and step.results[0] in reached else ""
+    return _MEETS_NAN if _takes_extremum(step, types) and step.results[0] in reached else ""
 
 
-def _combiner(op: ops.Op) -> str | None:
-    if isinstance(op, ops.Reduce):
-        return op.kinds[0]
-    if isinstance(op, ops.Scatter):
-        return op.combiner
-    return op.kind if isinstance(op, ops.AllReduce) else None
+def _takes_extremum(step: Step, types: Types) -> bool:
+    match step.op:
+        case ops.Reduce(kinds=[kind]) | ops.Scatter(combiner=kind) | ops.AllReduce(kind=kind):
+            return kind in ("maximum", "minimum") and types[step.results[0]].traits.rounds
+    return False
+
+
+def _collective_alone(step: Step, axes: tuple[str, ...], whole: Case, types: Types) -> Case:
+    """In its whole region, a NaN would reach a product first, where nothing is judged."""
+    local = types[step.operands[0]]
+    stacked = local.shaped((whole.mesh.extent(axes), *local.shape))
+    split = Sharding.replicated(stacked.rank).with_dim(0, axes)
+    body = Program((2,), (replace(step, results=(3,), operands=(2,), shardings=()),), (3,))
+    mapped = Step((1,), ops.ShardMap(axes, (split,), (split,), False), (0,), regions=(body,))
+    topic = f"{step.op.name} at {step.source}{IF}{_MEETS_NAN}"
+    inputs = (Input(stacked, Counting(), split),)
+    return Case(whole.suite, topic, whole.mesh, inputs, Program((0,), (mapped,), (1,)), (split,))
+
+
+def _collective_hazards(whole: Case, types: Types, reached: set[int]) -> Iterator[Case]:
+    for outer in whole.program.walk():
+        if isinstance(outer.op, ops.ShardMap):
+            for step in outer.regions[0].walk():
+                is_own = isinstance(step.op, ops.AllReduce) and set(step.op.axes) <= set(
+                    outer.op.axes
+                )
+                if is_own and _condition(step, types, reached):
+                    yield _collective_alone(step, outer.op.axes, whole, types)
 
 
 def hazards(whole: Case, types: Types) -> Iterator[Case]:
@@ -131,6 +151,7 @@ def hazards(whole: Case, types: Types) -> Iterator[Case]:
     cases = each_alone(whole, types, list(risky))
     for case, (step, condition) in zip(cases, risky.items(), strict=True):
         yield replace(case, topic=f"{step.op.name} at {step.source}{IF}{condition}")
+    yield from _collective_hazards(whole, types, reached)
 
 
 def with_hostile_data(case: Case) -> Case:
