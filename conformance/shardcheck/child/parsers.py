@@ -128,7 +128,7 @@ def _declared(module: Any, key: str, types: Any) -> list[str]:
 
 def _entry(name: str, module: Any, hlo: str | None = None) -> Parsed:
     _constrain_in_place_of_moves(module)
-    hlo = hlo or compat.module_text(compat.mlir_to_hlo(_text(module)), True)
+    hlo = hlo or as_hlo(_text(module))
     signature = ir.FunctionType(_functions(module)["main"].attributes["function_type"].value)
     inputs = _declared(module, "arg_attrs", signature.inputs)
     outputs = _declared(module, "res_attrs", signature.results)
@@ -176,7 +176,6 @@ def entries(source: str | bytes, kind: str) -> tuple[list[Parsed], str]:
 
 
 def as_hlo(text: str) -> str:
-    """For what JAX itself has just lowered."""
     return compat.module_text(compat.mlir_to_hlo(text), True)
 
 

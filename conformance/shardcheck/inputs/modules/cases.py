@@ -165,7 +165,8 @@ def _cases(parsed: Parsed, module: Module, optimized: str, context: Context) -> 
         yield as_given
     yield from _whole(module, context)
     for move in original.shardy_moves(module):
-        yield from [values.with_exact_data(small)] if (small := fitted(move, context)) else []
+        if small := fitted(move, context):
+            yield values.with_exact_data(small)
     parts = (
         _instructions(module, context),
         hazards(module.case, context),

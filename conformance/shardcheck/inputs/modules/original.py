@@ -16,7 +16,7 @@ from shardcheck_oracles.expected import expected_outputs
 from shardcheck_oracles.infer import case_types
 from shardcheck_oracles.measuring import FEW_SAMPLES
 from shardcheck_oracles.mesh import Mesh, Sharding
-from shardcheck_oracles.rewrite import map_steps, renumbered
+from shardcheck_oracles.rewrite import renumbered
 from shardcheck_oracles.tensor import InvalidCaseError, TensorType, require
 
 BYTES_PER_ELEMENT = 64
@@ -109,7 +109,7 @@ def shardy_moves(module: Module) -> Iterator[Case]:
     ]
     for case in instructions.each_alone(module.case, module.types, steps):
         yield replace(
-            map_steps(case, lambda step: replace(step, source="")),
+            instructions.without_sources(case),
             topic="reshard, through Shardy's passes",
             execution="shardy_ops",
         )
