@@ -56,7 +56,7 @@ def closeness(make, seeds):
 
     from shardcheck.api.examples import with_own
     from shardcheck.child import parsers, tracing
-    from shardcheck.inputs.modules.module import read_module
+    from shardcheck.hlo.importing.module import read_module
     from shardcheck_oracles import measuring, rounding
     from shardcheck_oracles.expected import expected_outputs
     from shardcheck_oracles.tensor import widen

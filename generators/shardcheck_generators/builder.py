@@ -19,6 +19,7 @@ from shardcheck_oracles.program import Program, Step
 from shardcheck_oracles.tensor import NUMPY, DType, Ints, TensorType
 
 _SMALLEST_BOUND = 2
+_FRACTION_BITS = 4
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class Draft:
     """The chance that a step gets a sharding of its own."""
     uneven: bool = True
     specials: bool = False
+    fractions: bool = False
+    """Whether floats are small and seldom tie, as a nonlinear derivative needs."""
     bound: float = math.inf
     """The largest input magnitude that keeps every step so far exact."""
     inputs: dict[int, Input] = field(default_factory=dict)
@@ -78,7 +81,10 @@ class Builder:
         self.draft, self.parent, self.choose = draft, parent, draft.choose
         self.mesh: Mesh = parent.mesh if parent else draft.mesh
         self.linear: bool = parent.linear if parent else False
-        """Whether steps must be linear, as they must under a derivative."""
+        """Whether steps must be linear, as they must under a derivative that is to be exact."""
+        self.nonlinear: bool = parent.nonlinear if parent else False
+        """Whether they are under any other derivative."""
+        self.forward_mode: bool = parent.forward_mode if parent else False
         self.depth: int = parent.depth + 1 if parent else 0
         self.hidden: tuple[str, ...] = parent.hidden if parent else ()
         """Axes that split a `vmap`'s batch, and that its body must not shard anything along."""
@@ -99,6 +105,10 @@ class Builder:
         ]
 
     @property
+    def differentiated(self) -> bool:
+        return self.linear or self.nonlinear
+
+    @property
     def explicit(self) -> bool:
         return bool(self.mesh.named("explicit"))
 
@@ -115,6 +125,8 @@ class Builder:
         self, type_: TensorType, data: Data | None = None, sharding: Sharding | None = None
     ) -> Node:
         """A new input. Without `data` it gets the largest values that keep the case exact."""
+        if self.hidden and not sharding:
+            sharding = self.even_sharding(type_.shape)
         if self.parent:
             return self.capture(self.parent.fresh(type_, data, sharding))
         draft = self.draft
@@ -184,7 +196,7 @@ class Builder:
         data = operands[: op.carried] if isinstance(op, ops.base.Movement) else operands
         varying = frozenset[str]().union(*(node.varying for node in operands))
         if isinstance(op, ops.Collective) and operands and not varying >= set(op.axes):
-            self.varies_enough = False
+            self._varies_too_little()
         joined = Node(
             0,
             types[0],
@@ -203,6 +215,11 @@ class Builder:
         results = tuple(node.number for node in nodes)
         self.steps.append(structs.replace(step, results=results, shardings=annotations))
         return nodes
+
+    def _varies_too_little(self) -> None:
+        self.varies_enough = False
+        if self.parent:
+            self.parent._varies_too_little()
 
     def _annotation(self, type_: TensorType, sharding: Sharding | bool) -> Sharding | None:
         if not self.free_axes or sharding is False:
@@ -254,6 +271,9 @@ class Builder:
             if number in draft.unbounded:
                 seed = draft.unbounded[number]
                 data = basics.data(seed, given.type.dtype, bound, specials=draft.specials)
+                if draft.fractions and given.type.traits.bits >= 32 and given.type.traits.rounds:
+                    reach = _SMALLEST_BOUND << _FRACTION_BITS
+                    data = Scattered(seed, -reach, reach, fraction_bits=_FRACTION_BITS)
                 inputs.append(structs.replace(given, data=data))
             else:
                 inputs.append(given)

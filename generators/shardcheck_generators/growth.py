@@ -36,7 +36,10 @@ def grow(b: Builder, menu: Menu, steps: int) -> None:
     choose, limit = b.choose, max(_MAX_ELEMENTS, 16 * b.mesh.size)
     for _ in range(steps):
         usable = [x for x in b.pool if x.type.size <= limit and x.rank <= _MAX_RANK] or b.pool[:1]
+        if b.nonlinear:
+            usable = [x for x in usable if x.type.traits.rounds] or usable
         x = choose.pick(usable) if choose.chance(0.3) else usable[-1]
         options = [recipe for recipe in menu if recipe.accepts(b, x)]
         options = options or [recipe for recipe in shape.RECIPES if recipe.accepts(b, x)]
-        apply(b, choose.weighted(options, [recipe.weight for recipe in options]), x)
+        if options:
+            apply(b, choose.weighted(options, [recipe.weight for recipe in options]), x)

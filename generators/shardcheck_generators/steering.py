@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from shardcheck_generators import basics, topics, tunings
+from shardcheck_generators import basics, resharding, topics, tunings
 from shardcheck_generators.choices import Choices
 from shardcheck_generators.target import Target
 from shardcheck_oracles import coverage
@@ -22,12 +22,13 @@ from shardcheck_oracles.tensor import WIDE_DTYPES
 _SCREENED = {
     topic.name: topic
     for topic in topics.in_suites(("collectives", "programs", "transforms", "training"))
-    if topic.name != "typed_results"
+    if topic.name != "typed_results" and topic.name not in topics.ON_DEVICES
 }
 _NOT_ON_CPU = ("pbroadcast", "ragged_all_to_all")
 _CORPUS_SIZE = 4000
 _MUTATING = 0.5
 _BATCH, _MUTANT_SHARE = 48, 1 / 6
+_VARIANTS = 5
 _ENTRIES_PER_PASS = 2
 _TRAINING_ON_A_TARGET = 3
 _LARGE_MESH = 64
@@ -125,7 +126,12 @@ class Explorer:
         wide = parent.wide if parent else choose.chance(0.3)
         dtypes = tuple(dtype for dtype in self.target.dtypes if wide or dtype not in WIDE_DTYPES)
         target = replace(
-            self.target, dtypes=dtypes, partitioners=(), fixed_mesh=mesh, compiler_options=()
+            self.target,
+            screened=True,
+            dtypes=dtypes,
+            partitioners=(),
+            fixed_mesh=mesh,
+            compiler_options=(),
         )
         # Only on such meshes can model blocks have `reduced` weights, so they get more turns there.
         typed = len(mesh.named("explicit")) == len(mesh.axes) > 1
@@ -140,6 +146,7 @@ class Explorer:
             else self._build(topic.name, target, wide, ())
             for index, topic in enumerate(self.random.choices(self._topics, shares, k=count))
         ]
+        batch = [each for candidate in batch for each in self._with_variants(candidate)]
         accepted = self.target.compiler_options
         options = tunings.for_pack(choose, accepted, self._urgency(), self.failures_by_option)
         worn = parent and any(self.failures_by_option[name] for name, _ in parent.options)
@@ -154,6 +161,13 @@ class Explorer:
             plain = (c for c in batch if not c.case.has_partial_sums)
             batch = [c._replace(case=replace(c.case, partitioner=other)) for c in plain]
         return batch
+
+    def _with_variants(self, candidate: Candidate) -> list[Candidate]:
+        """A variant costs no tracing, no lowering, and nothing of the oracle."""
+        case, choose = candidate.case, Choices(self.random.randrange)
+        count = _VARIANTS if resharding.is_left_to_the_partitioner(case) else 0
+        variants = dict.fromkeys(resharding.resharded(choose, case) for _ in range(count))
+        return [candidate, *(Candidate(each, None) for each in variants if each != case)]
 
     def reward(self, candidate: Candidate, witnesses: Sequence[Witness]) -> None:
         new = coverage.features(coverage.uses(candidate.case), witnesses) - self.seen

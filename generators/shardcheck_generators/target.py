@@ -25,3 +25,10 @@ class Target(Struct, frozen=True):
     """Whether only a compiler is tested, so that a plain transfer would test nothing."""
     few_device_orders: bool = False
     """Whether each new order of devices costs a communicator."""
+    screened: bool = False
+    """Whether the cases are for a hunt's packs."""
+
+    @property
+    def runs_code(self) -> bool:
+        """The simulator has no callbacks, no LAPACK, and no room for billions of elements."""
+        return not (self.compiles_only or self.screened)

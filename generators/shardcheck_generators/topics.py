@@ -10,10 +10,22 @@ from shardcheck_generators import tunings
 from shardcheck_generators.basics import SMALL_MESH
 from shardcheck_generators.choices import Choices
 from shardcheck_generators.steps import collectives as collective_steps
-from shardcheck_generators.steps import elementwise, indexing, linalg, reduction, regions, shape
+from shardcheck_generators.steps import (
+    elementwise,
+    indexing,
+    linalg,
+    matrices,
+    reduction,
+    regions,
+    samplers,
+    shape,
+)
+from shardcheck_generators.steps import library as library_steps
 from shardcheck_generators.suites import (
     collectives,
     identities,
+    library,
+    partial_sums,
     placement,
     programs,
     propagation,
@@ -36,7 +48,7 @@ SUITE_WEIGHTS: dict[Suite, float] = {
     "identities": 8,
     "collectives": 14,
     "programs": 54,
-    "transforms": 15,
+    "transforms": 24,
     "propagation": 3,
     "training": 14,
 }
@@ -51,7 +63,7 @@ class Topic(NamedTuple):
 
     def case(self, choose: Choices, target: Target) -> Case:
         case = self._of_modest_size(choose, target)
-        if is_bitwise(case) or not target.compiler_options:
+        if is_bitwise(case) or case.execution == "eager" or not target.compiler_options:
             return case
         return case.with_options(tunings.for_case(choose, target.compiler_options, case))
 
@@ -83,8 +95,14 @@ _PROGRAMS = {
     "linalg": (linalg.RECIPES, 1.5),
     "regions": (regions.RECIPES, 1.5),
 }
+_CALLS = {
+    "numpy_and_nn": (library_steps.RECIPES, 3.5),
+    "random": (samplers.RECIPES, 0.5),
+    "factorizations": ((matrices.FACTORIZE,), 0.5),
+    "callbacks": ((library_steps.CALLBACK,), 0.2),
+}
 _DERIVATIVES = {
-    "grad": 4,
+    "grad": 3,
     "grad_of_collectives": 2,
     "jvp": 0.7,
     "jvp_of_collectives": 0.5,
@@ -133,8 +151,20 @@ TOPICS: tuple[Topic, ...] = (
     ),
     Topic("programs", "blocks", programs.block, 0.5),
     *(
+        Topic("programs", name, partial(library.calls, name, recipes), weight)
+        for name, (recipes, weight) in _CALLS.items()
+    ),
+    Topic("programs", "eager", library.eager, 0.5),
+    Topic("programs", "far_offsets", library.far_offsets, 0.3),
+    *(
         Topic("transforms", name, partial(transforms.derivative, name), weight)
         for name, weight in _DERIVATIVES.items()
+    ),
+    Topic("transforms", "nonlinear_grad", partial(transforms.composed, "nonlinear_grad"), 3),
+    Topic("transforms", "composed", partial(transforms.composed, "composed"), 7),
+    *(
+        Topic("transforms", name, partial(partial_sums.partial_sums, name), 2)
+        for name in ("partial_sums", "grad_of_partial_sums")
     ),
     Topic("transforms", "grad_of_blocks", transforms.block_gradient, 1.5),
     Topic("transforms", "vmap", partial(transforms.vmap, "vmap"), 2),
@@ -153,6 +183,10 @@ TOPICS: tuple[Topic, ...] = (
     ),
     Topic("training", "backward", training.backward, 1.5),
 )
+
+
+ON_DEVICES = ("factorizations", "callbacks", "eager", "far_offsets")
+"""The topics whose cases no simulator can run."""
 
 
 def in_suites(suites: Iterable[str]) -> list[Topic]:

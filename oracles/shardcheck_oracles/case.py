@@ -15,8 +15,8 @@ from shardcheck_oracles.tensor import Array, TensorType
 
 Partitioner = Literal["shardy", "gspmd"]
 
-Execution = Literal["jit", "stepwise", "shardy_ops", "shardy_propagation"]
-"""One `jit`; a dispatch for each step; Shardy's collectives; or a module for it to propagate."""
+Execution = Literal["jit", "eager", "stepwise", "shardy_ops", "shardy_propagation"]
+"""One `jit`; none; one for each step; Shardy's collectives; or a module for it to propagate."""
 
 Placement = Literal["device_put", "callback", "shards"]
 

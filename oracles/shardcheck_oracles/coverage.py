@@ -6,8 +6,10 @@ from typing import Literal, NamedTuple, get_args
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.infer import Types, case_types
+from shardcheck_oracles.library import FUNCTIONS
 from shardcheck_oracles.mesh import Mesh, Sharding
 from shardcheck_oracles.ops.elementwise import BinaryKind, UnaryKind
+from shardcheck_oracles.ops.regions import Wrapper
 from shardcheck_oracles.ops.shape import Via
 from shardcheck_oracles.outcome import Witness
 from shardcheck_oracles.program import Program
@@ -38,11 +40,17 @@ class Use(NamedTuple):
 
 
 def all_op_names() -> list[str]:
-    """The name of everything that generated cases can use."""
+    """The name of each op that generated cases can use."""
     names = {*get_args(UnaryKind), *get_args(BinaryKind), "case", "partition_id"}
     renamed = {"unary", "binary", "switch", "axis_index", "arg_reduce", "cumulative", "scan"}
+    open_ended = {"library", "call"}  # These take the names of functions.
     tags = {str(op.__struct_config__.tag) for op in get_args(ops.AnyOp)}
-    return sorted(names | tags - renamed - {"fold", "sort_by", "constant", "opaque"})
+    return sorted(names | tags - renamed - {"fold", "sort_by", "constant", "opaque"} - open_ended)
+
+
+def nameable_ops() -> set[str]:
+    """Those, and the functions of JAX that a case can call."""
+    return {*all_op_names(), *FUNCTIONS, *get_args(Wrapper)}
 
 
 def split_of(shape: Ints, sharding: Sharding | None, mesh: Mesh) -> Split:

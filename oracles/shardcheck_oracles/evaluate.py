@@ -8,7 +8,7 @@ from typing import assert_never
 
 import numpy as np
 
-from shardcheck_oracles import bounds, derivatives, layout, ops
+from shardcheck_oracles import bounds, derivatives, differences, layout, ops
 from shardcheck_oracles.accuracy import STANDARD, Accuracy, maybe_flushed
 from shardcheck_oracles.bounds import Value, settled
 from shardcheck_oracles.case import Case, Input
@@ -97,6 +97,13 @@ def _chosen(choices: Sequence[int], options: Sequence[Sequence[Lanes]]) -> list[
     ]
 
 
+def _widest(lanes: Lanes) -> Lanes:
+    dtype = lanes[0].array.dtype
+    if dtype.kind in "biu" or dtype in (np.float64, np.complex128):
+        return lanes
+    return [value.map(widen) for value in lanes]
+
+
 def _decided(lanes: Lanes) -> list[int]:
     require(bounds.all_exact(lanes), "control flow depends on an uncertain value")
     return [int(value.array) for value in lanes]
@@ -120,11 +127,18 @@ class Lockstep:
         self.mesh, self.most_trips = mesh, most_trips
         self.grid = Mesh.over(map(mesh.axis, manual))
         self.bounded, self.accuracy = bounded, accuracy
+        self.trace: list[Array] | None = None
+        """Where this is set, floats are computed in their widest types, and every value is kept."""
 
     def scope(self, program: Program, params: Sequence[Lanes]) -> dict[int, Lanes]:
         scope = dict(zip(program.params, params, strict=True))
         for step in program.steps:
-            results = self.step(step, [scope[operand] for operand in step.operands])
+            operands = [scope[operand] for operand in step.operands]
+            if self.trace is None:
+                results = self.step(step, operands)
+            else:
+                results = list(map(_widest, self.step(differences.widened(step), operands)))
+                self.trace += [value.array for lanes in results for value in lanes]
             scope.update(zip(step.results, results, strict=True))
         return scope
 
@@ -177,7 +191,7 @@ class Lockstep:
                     if len(taken) == 1
                     else _chosen([taken.index(choice) for choice in choices], options)
                 )
-            case ops.Remat():
+            case ops.Remat() | ops.Call():
                 return self.run(body, operands)
             case ops.Vmap():
                 pairs = list(zip(operands, op.in_dims, strict=True))
@@ -188,8 +202,7 @@ class Lockstep:
                 ]
                 return [_stacked(rows_, op.out_dim) for rows_ in zip(*results, strict=True)]
             case ops.Jvp() | ops.Grad():
-                require(not self.grid.axes, "derivatives are taken outside shard_map")
-                return [[self._derivative(op, body, [lanes[0] for lanes in operands])]]
+                return [self._derivative(op, body, operands)]
             case ops.Fold():
                 return _lanewise(partial(self._fold, op, body), *operands)
             case ops.SortBy():
@@ -226,7 +239,7 @@ class Lockstep:
         inner = copy.copy(self)
         inner.grid = Mesh.over(map(self.mesh.axis, self.grid.names + op.axes))
         local = Mesh.over(map(self.mesh.axis, op.axes))
-        params = []
+        params: list[Lanes] = []
         for lanes, spec in zip(operands, op.in_specs, strict=True):
             windows = layout.windows(lanes[0].array.shape, spec, local)
             params.append(
@@ -236,6 +249,8 @@ class Lockstep:
                     for window in windows
                 ]
             )
+            if spec.unreduced:
+                params[-1] = inner._as_addends(params[-1], spec)
         results: list[Lanes] = []
         for lanes, spec in zip(inner.run(body, params), op.out_specs, strict=True):
             if spec.unreduced:
@@ -257,18 +272,42 @@ class Lockstep:
             )
         return assembled(shards, spec, mesh)
 
-    def _derivative(self, op: ops.Jvp | ops.Grad, body: Program, operands: Lanes) -> Value:
-        seed, *arguments = operands
+    def _as_addends(self, lanes: Lanes, spec: Sharding) -> Lanes:
+        """One device of each group holds the whole sum."""
+        firsts = {group[0] for group in layout.groups(self.grid, spec.unreduced)}
+        return [v if lane in firsts else v.map(np.zeros_like) for lane, v in enumerate(lanes)]
 
-        def function(point: Value, *, bounded: bool) -> Value:
-            params = [[point if i == op.wrt else value] for i, value in enumerate(arguments)]
-            machine = Lockstep(self.mesh, bounded=bounded, accuracy=self.accuracy)
-            return machine.run(body, params)[0][0]
+    def _derivative(
+        self, op: ops.Jvp | ops.Grad, body: Program, operands: Sequence[Lanes]
+    ) -> Lanes:
+        """All devices' values are stacked, so that the body is one function of one array."""
+        count, (seed, *arguments) = self.grid.size, operands
 
-        if isinstance(op, ops.Grad) and any(map(self._averages_cotangents, body.walk())):
-            return settled(np.zeros_like(arguments[op.wrt].array), np.array(np.inf))
-        rule = derivatives.jvp if isinstance(op, ops.Jvp) else derivatives.vjp
-        return rule(function, arguments[op.wrt], seed, quadratic=op.quadratic)
+        def stacked(lanes: Lanes) -> Value:
+            return _stacked([[lanes[lane % len(lanes)]] for lane in range(count)], 0)[0]
+
+        def unstacked(value: Value) -> Lanes:
+            return [value.map(partial(cut, window=[lane])) for lane in range(count)]
+
+        def function(point: Value, *, bounded: bool, trace: list[Array] | None = None) -> Value:
+            machine = copy.copy(self)
+            machine.bounded, machine.trace = bounded, trace
+            params = [unstacked(point) if i == op.wrt else x for i, x in enumerate(arguments)]
+            given = params if trace is None else list(map(_widest, params))
+            return stacked(machine.run(body, given)[0])
+
+        at, reverse = stacked(arguments[op.wrt]), isinstance(op, ops.Grad)
+        if op.nonlinear or not self.bounded:
+            exact = all(map(bounds.all_exact, operands))
+            found = differences.derivative(function, at, stacked(seed), reverse=reverse)
+            if not self.bounded:
+                return unstacked(Value(np.where(found.spread == np.inf, np.nan, found.array)))
+            is_defined = exact and (function(at, bounded=True).spread < np.inf).all()
+            return unstacked(found if is_defined else settled(found.array, np.array(np.inf)))
+        if reverse and any(map(self._averages_cotangents, body.walk())):
+            return unstacked(settled(np.zeros_like(at.array), np.array(np.inf)))
+        rule = derivatives.vjp if reverse else derivatives.jvp
+        return unstacked(rule(function, at, stacked(seed), quadratic=op.quadratic))
 
     def _averages_cotangents(self, step: Step) -> bool:
         """JAX transposes an unchecked replicated result by a division, which may round."""

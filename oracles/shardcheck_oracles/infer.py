@@ -81,6 +81,34 @@ def _stacked(type_: TensorType, dim: int, size: int) -> TensorType:
     return type_.shaped((*type_.shape[:dim], size, *type_.shape[dim:]))
 
 
+def _keeps_sums(op: ops.Op) -> bool:
+    """Whether the sum of its results for several addends is its result for their sum."""
+    if isinstance(op, ops.Reduce):
+        return op.kinds == ("add",)
+    moves = ops.Reshape | ops.Transpose | ops.Slice | ops.Concatenate | ops.BroadcastInDim
+    return isinstance(op, moves) or op.name in ("negate", "add", "subtract")
+
+
+def _require_addends_unseen(op: ops.ShardMap, body: Program) -> None:
+    """How an unreduced operand is divided among the devices is open, so nothing may show it."""
+    pairs = zip(body.params, op.in_specs, strict=True)
+    pending = {param: frozenset(spec.unreduced) for param, spec in pairs if spec.unreduced}
+    for step in body.steps if pending else ():
+        axes, *others = {pending.get(operand) for operand in step.operands} or {None}
+        require(not others, "{} mixes addends with other values", step.op.name)
+        if not axes:
+            continue
+        if isinstance(total := step.op, ops.AllReduce | ops.ReduceScatter):
+            is_total = total.kind == "add" and not total.groups and set(total.axes) == axes
+            require(is_total, "a sum of addends must be over their axes")
+        else:
+            require(_keeps_sums(step.op), "{} would show how a sum is divided", step.op.name)
+            pending |= dict.fromkeys(step.results, axes)
+    for value, spec in zip(body.returns, op.out_specs, strict=True):
+        kept = pending.get(value, frozenset(spec.unreduced))
+        require(kept == frozenset(spec.unreduced), "addends must leave as unreduced")
+
+
 class _Checker:
     def __init__(self, limited: bool = True) -> None:
         self.largest = MAX_TENSOR_BYTES if limited else math.inf
@@ -136,9 +164,9 @@ class _Checker:
         shards = []
         for type_, spec in zip(operands, op.in_specs, strict=True):
             _require_even(type_, spec, mesh)
-            require(not spec.unreduced, "a body cannot see how a sum is divided")
             shards.append(type_.shaped(layout.shard_shape(type_.shape, spec, mesh)))
         results = []
+        _require_addends_unseen(op, body)
         returned = self.program(body, tuple(shards), mesh.with_manual(op.axes))
         for type_, spec in zip(returned, op.out_specs, strict=True):
             spec.validate(type_.rank, mesh)
@@ -174,7 +202,7 @@ class _Checker:
                 branches = {self.program(region, operands[1:], mesh) for region in regions}
                 require(len(branches) == 1, "branches give different types")
                 return branches.pop()
-            case ops.Remat():
+            case ops.Remat() | ops.Call():
                 return self.program(body, operands, mesh)
             case ops.Vmap():
                 pairs = list(zip(operands, op.in_dims, strict=True))

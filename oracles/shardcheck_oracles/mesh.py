@@ -87,6 +87,11 @@ class Mesh(Struct, frozen=True):
         axes = tuple(replace(a, kind="manual") if a.name in manual else a for a in self.axes)
         return Mesh(axes, self.devices)
 
+    def with_auto(self) -> Mesh:
+        """The mesh as a body under `auto_axes` sees it."""
+        axes = tuple(replace(a, kind="auto") if a.kind == "explicit" else a for a in self.axes)
+        return Mesh(axes, self.devices)
+
     def validate(self) -> None:
         require(len(set(self.names)) == len(self.axes), "mesh {} repeats an axis name", self)
         plain = all(name.isprintable() and not {*name} & {*"'\"\\"} for name in self.names)

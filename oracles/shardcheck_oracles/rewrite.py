@@ -102,7 +102,7 @@ def _without_dead_results(step: Step, live: set[int]) -> Step:
     op = step.op
     if isinstance(op, ops.While | ops.Scan):
         return _without_dead_carries(step, op, live)
-    if not isinstance(op, ops.ShardMap | ops.Remat | ops.Vmap | ops.Switch):
+    if not isinstance(op, ops.ShardMap | ops.Remat | ops.Call | ops.Vmap | ops.Switch):
         return step
     kept = [index for index, result in enumerate(step.results) if result in live]
     return replace(
@@ -214,7 +214,7 @@ def on_one_device(case: Case) -> Case | None:
         mesh=Mesh.over([Axis("x", 1)]),
         inputs=tuple(map(whole, case.inputs)),
         outputs=tuple(Sharding.replicated(len(output.dims)) for output in case.outputs),
-        execution="jit",
+        execution="eager" if case.execution == "eager" else "jit",
         law=None,
     )
 

@@ -91,6 +91,20 @@ Blame = Literal["op", "sharding", "backend", "unknown"]
 Trial = Literal["right", "wrong", "not run"]
 
 
+Stage = Literal["tracing", "shardy", "xla", "runtime"]
+
+
+class Origin(Struct, frozen=True, omit_defaults=True):
+    """Where a failure begins."""
+
+    stage: Stage
+    place: str = ""
+    """The function of JAX's, or the pass."""
+    opcode: str = ""
+    instruction: str = ""
+    """The first that goes wrong, with its operands' types."""
+
+
 class Finding(Struct, frozen=True):
     """One cause of failures, with its smallest case."""
 
@@ -121,6 +135,11 @@ class Finding(Struct, frozen=True):
     exposure: str = ""
     """What a user's own data would have to be like, where only generated data showed the fault."""
     in_baseline: bool = False
+    origin: Origin | None = None
+    seen_on: tuple[str, ...] = ()
+    """The releases on which a known fault's reproducer was run and failed."""
+    has_returned: bool = False
+    """Whether this JAX is outside a known fault's `versions`."""
 
     @property
     def blame(self) -> Blame:
@@ -134,7 +153,17 @@ class Finding(Struct, frozen=True):
 
     @property
     def cause(self) -> tuple[object, ...]:
-        """Findings with equal causes are merged."""
+        """Findings with equal causes are merged. A message that names its check needs no opcode."""
+        if self.known or not self.origin:
+            return self.likeness
+        symptom, origin = self.outcome.symptom, self.origin
+        is_telling = self.verdict != "mismatch" and not symptom.gist.startswith("killed by")
+        opcode = "" if is_telling and origin.stage != "runtime" else origin.opcode
+        return (symptom, origin.stage, origin.place, opcode, self.waiver, self.in_baseline)
+
+    @property
+    def likeness(self) -> tuple[object, ...]:
+        """What can be compared before a finding's origin is known."""
         if self.known:
             return (self.known, self.verdict, self.exposure, self.in_baseline)
         culprits = frozenset(self.ops) if self.recurs and self.shrunk else None

@@ -2,7 +2,7 @@
 
 from shardcheck_oracles import coverage
 from shardcheck_oracles.compiling import PARTITIONER
-from shardcheck_oracles.run import Blame, Environment, Finding
+from shardcheck_oracles.run import Blame, Environment, Finding, Stage
 from shardcheck_reports.listing import case_lines
 
 _DETAIL_LINES = 8
@@ -17,6 +17,12 @@ BLAMES: dict[Blame, str] = {
     "sharding": "a sharding fault inherited from JAX or XLA",
     "backend": "this backend's own: built-in CPU gets it right",
     "unknown": "not known",
+}
+_STAGES: dict[Stage, str] = {
+    "tracing": "JAX's tracing",
+    "shardy": "Shardy",
+    "xla": "a pass of XLA's",
+    "runtime": "code generation or the runtime",
 }
 
 
@@ -49,11 +55,20 @@ def evidence(finding: Finding, environment: Environment) -> list[str]:
         "XLA's partitioned program, simulated": finding.partitioned,
     }
     lines += [f"{name}: {trial}" for name, trial in trials.items() if trial != "not run"]
-    if name := finding.outcome.compiler_pass:
+    if origin := finding.origin:
+        lines.append(f"stage   {_STAGES[origin.stage]}{f': {origin.place}' * bool(origin.place)}")
+        lines += [f"first   {origin.instruction}"] * bool(origin.instruction)
+    elif name := finding.outcome.compiler_pass:
         earlier = ", or what comes before it" if name == PARTITIONER else ""
         lines.append(f"pass    {name}{earlier}")
     lines.append(f"blame   {BLAMES[finding.blame]}")
     return [*lines, environment.caveat] if environment.caveat else lines
+
+
+def _releases(finding: Finding, environment: Environment) -> str:
+    seen = f"; seen on {', '.join(finding.seen_on)}" * bool(finding.seen_on)
+    returned = f". REGRESSION: {environment.jax} is not among these" * finding.has_returned
+    return finding.versions + seen + returned
 
 
 def finding_lines(finding: Finding, environment: Environment) -> list[str]:
@@ -62,7 +77,7 @@ def finding_lines(finding: Finding, environment: Environment) -> list[str]:
     if finding.known:
         lines.append(f"known   {finding.known}: {finding.explanation}")
     remarks = {
-        "in JAX ": finding.versions,
+        "in JAX ": _releases(finding, environment),
         "exposed": finding.exposure,
         "avoid  ": finding.workaround,
         "old    ": "the baseline has it too" if finding.in_baseline else "",

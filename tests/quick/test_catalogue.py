@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardcheck.running.refusals import LISTED
+from shardcheck.platforms.refusals import LISTED
 from shardcheck.triage.catalogue import conditions, cures, entries, matching, steps
 from shardcheck.triage.catalogue.sites import sites
 from shardcheck.triage.shrinking.shrink import is_valid

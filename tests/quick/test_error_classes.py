@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from shardcheck.child.execute import failure_of
+from shardcheck.child.failures import failure_of
 
 RUNTIME = jax.errors.JaxRuntimeError
 

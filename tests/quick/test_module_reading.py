@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardcheck.hlo import shardings
-from shardcheck.inputs.modules import meshing
+from shardcheck.hlo.importing import meshing
 from shardcheck.inputs.modules.scaling import scaled_down
 from shardcheck_oracles import layout
 from shardcheck_oracles.infer import case_types

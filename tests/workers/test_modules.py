@@ -7,8 +7,8 @@ from importlib.metadata import version
 import pytest
 from msgspec.structs import replace
 
+from shardcheck.hlo.importing.module import read_module
 from shardcheck.inputs.modules import original, parsing
-from shardcheck.inputs.modules.module import read_module
 from shardcheck.inputs.modules.scaling import scaled_down
 from shardcheck.inputs.workload import Context
 from shardcheck.storage import store

@@ -12,9 +12,9 @@ from shardcheck.api.examination import Examination, Job, Options, examining, fir
 from shardcheck.api.placing import Placer, as_mesh
 from shardcheck.api.proof import Proof
 from shardcheck.errors import UnprovedError
+from shardcheck.hlo.importing.module import Module, with_even_ends
 from shardcheck.inputs.modules import fallback
 from shardcheck.inputs.modules.cases import fitted, hazards, widest
-from shardcheck.inputs.modules.module import Module, with_even_ends
 from shardcheck_generators.choices import Choices
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.mesh import Mesh, Sharding

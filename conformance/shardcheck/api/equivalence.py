@@ -13,7 +13,7 @@ from shardcheck.api.examination import Examination, Job, Options, examining, fir
 from shardcheck.api.meshes import MeshSearch
 from shardcheck.api.proof import Proof
 from shardcheck.errors import UnprovedError, UsageError
-from shardcheck.inputs.modules.module import with_even_ends
+from shardcheck.hlo.importing.module import with_even_ends
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.data import Scattered

@@ -15,7 +15,7 @@ from shardcheck.api.proof import Exposure, Proof
 from shardcheck.backends.backend import Backend
 from shardcheck.backends.checker import Checker
 from shardcheck.errors import UnprovedError
-from shardcheck.inputs.modules.module import Module, read_module
+from shardcheck.hlo.importing.module import Module, read_module
 from shardcheck.inputs.modules.parsing import PARSING_SECONDS
 from shardcheck.inputs.workload import DEFAULT_MEMORY, Context
 from shardcheck.platforms.options import DEFAULT_CPU_DEVICES, BackendOptions

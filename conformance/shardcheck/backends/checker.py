@@ -173,6 +173,10 @@ class Checker:
             texts = self.call(calls.partitioner_inputs(case, self.environment))
         return texts
 
+    def dump_each_pass(self, case: Case, folder: str) -> None:
+        with contextlib.suppress(WorkerLostError, HarnessError):
+            self.call(calls.dump_each_pass(replace(case, law=None), self.environment, folder))
+
     def judged(self, case: Case, *, timeout: float | None = None) -> Outcome:
         observations = [self.observe(side, timeout=timeout) for side in case.sides]
         try:

@@ -146,17 +146,17 @@ def was_refused(outcome: Outcome) -> bool:
 
 
 def _check_names(profile: Profile) -> None:
-    plain = set(coverage.all_op_names()) - set(coverage.COLLECTIVES)
+    plain = set(coverage.nameable_ops()) - set(coverage.COLLECTIVES)
     lists = {
         "claims.ops": (profile.claims.ops, plain),
         "claims.collectives": (profile.claims.collectives, set(coverage.COLLECTIVES)),
         "claims.except_dtypes": (
             tuple(profile.claims.except_dtypes),
-            {*coverage.all_op_names(), *coverage.MOVES},
+            {*coverage.nameable_ops(), *coverage.MOVES},
         ),
     }
     for index, waiver in enumerate(profile.waivers):
-        lists[f"waivers[{index}].ops"] = (waiver.ops, {*coverage.all_op_names(), *coverage.MOVES})
+        lists[f"waivers[{index}].ops"] = (waiver.ops, {*coverage.nameable_ops(), *coverage.MOVES})
         if not waiver.reason.strip() or not re.match(r"https?://\S+$", waiver.bug):
             raise ValueError(f"waivers[{index}] needs a reason, and a link in `bug`")
         if waiver.id in [each.id for each in profile.waivers[:index]]:

@@ -71,11 +71,12 @@ def as_unreduced(x: Any, axes: tuple[str, ...]) -> Any:
     return lax.pcast(x, axes, to="unreduced")
 
 
-def sharding_refusals() -> tuple[type[Exception], ...]:
-    """What JAX raises when an op has no rule for the explicit shardings of its operands."""
-    from jax._src.core import ShardingTypeError
-
-    return (ShardingTypeError, NotImplementedError, ValueError, TypeError)
+def varying(x: Any) -> Any:
+    """Marks a value as differing along every manual axis."""
+    type_ = jax.typeof(x)
+    known = type_.manual_axis_type.varying if hasattr(type_, "manual_axis_type") else type_.vma
+    axes = tuple(a for a in jax.sharding.get_abstract_mesh().manual_axes if a not in known)
+    return lax.pcast(x, axes, to="varying") if hasattr(lax, "pcast") else lax.pvary(x, axes)
 
 
 def lowers_with_shardy() -> bool:

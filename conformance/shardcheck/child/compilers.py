@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 
 from shardcheck.child import absent, compat
-from shardcheck.child.dumps import Dump, Stage
+from shardcheck.hlo.dumps import Dump, Stage
 from shardcheck.platforms import gpus
 from shardcheck_oracles.compiling import OptionValue, without_passes
 from shardcheck_oracles.run import Environment

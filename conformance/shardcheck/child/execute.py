@@ -2,23 +2,22 @@
 
 import base64
 import contextlib
-import dis
 import tempfile
-import traceback
 import zlib
-from pathlib import Path
 from typing import Any
 
 import jax
+from jax.experimental import checkify
 from msgspec.structs import replace
 
-from shardcheck.child import compat, propagation, runtime
-from shardcheck.child.dumps import Dump
+from shardcheck.child import compat, failures, propagation, runtime
+from shardcheck.child.failures import SOURCE_NAME, failure_of
 from shardcheck.hlo import witness
+from shardcheck.hlo.dumps import Dump
 from shardcheck.lowering import shardy
 from shardcheck.lowering.source import case_source, needs_x64
 from shardcheck.platforms import kinds
-from shardcheck.simulation.machine import SimulatorError
+from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case, Partitioner
 from shardcheck_oracles.compiling import Options, is_storable
 from shardcheck_oracles.infer import Types, case_types, program_types
@@ -36,11 +35,8 @@ from shardcheck_oracles.rewrite import picked
 from shardcheck_oracles.run import Environment
 from shardcheck_oracles.tensor import NUMPY, Ints
 
-_SOURCE_NAME = "<case>"
-_OWN_CODE = (_SOURCE_NAME, str(Path(__file__).parents[1]))
-_LONGEST_MESSAGE, _LONGEST_RETRY = 2000, 160
-_NO_SUCH_OPTION = "INVALID_ARGUMENT: No such compile option"
-_REFUSALS = (NotImplementedError, ValueError, TypeError, RuntimeError)
+_LONGEST_RETRY = 160
+_MOST_PLANNED_BYTES = 1 << 26
 
 
 def partitioner_of(case: Case, environment: Environment) -> Partitioner:
@@ -50,8 +46,14 @@ def partitioner_of(case: Case, environment: Environment) -> Partitioner:
 
 
 def load(case: Case, types: Types, given: Options = ()) -> dict[str, Any]:
-    namespace = {**vars(compat), **vars(runtime), "base64": base64, "zlib": zlib}
-    exec(compile(case_source(case, types), _SOURCE_NAME, "exec"), namespace)
+    namespace = {
+        **vars(compat),
+        **vars(runtime),
+        "base64": base64,
+        "zlib": zlib,
+        "checkify": checkify,
+    }
+    exec(compile(case_source(case, types), SOURCE_NAME, "exec"), namespace)
     # Those that a case can hold are in it already.
     namespace["options"] |= {name: value for name, value in given if not is_storable(name, value)}
     return namespace
@@ -78,34 +80,6 @@ def lacking(case: Case, types: Types, environment: Environment) -> str | None:
     if environment.processes > 1 and any(mesh.size < environment.devices for mesh in meshes):
         return "on several processes, a mesh must have all the devices"
     return None
-
-
-def failure_of(error: Exception) -> Failure:
-    """Tells a deliberate refusal from an internal error, and both from a mistake of our own."""
-    frame = list(traceback.walk_tb(error.__traceback__))[-1][0]
-    message = f"{type(error).__name__}: {error}".strip()[:_LONGEST_MESSAGE]
-    if isinstance(error, MemoryError):
-        return Failure("harness", "the worker ran out of memory")
-    if isinstance(error, SimulatorError):
-        return error.failure
-    if isinstance(error, jax.errors.JaxRuntimeError):
-        text = str(error)[:_LONGEST_MESSAGE]
-        refused = text.startswith(("UNIMPLEMENTED", "RESOURCE_EXHAUSTED", _NO_SUCH_OPTION))
-        return Failure("unsupported", " ".join(text.split())) if refused else Failure("error", text)
-    if type(error).__name__ == "MLIRError" or "verifier errors" in message:
-        return Failure("error", " ".join(message.splitlines()[:3]) + "\n" + message)
-    raised = dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("RAISE_VARARGS", "RERAISE")
-    deliberate = isinstance(error, _REFUSALS) or type(error).__module__.startswith("jax")
-    if raised and deliberate and (isinstance(error, NotImplementedError) or not _is_ours(frame)):
-        return Failure("unsupported", message)
-    details = "".join(traceback.format_exception(error, limit=-4))
-    if _is_ours(frame):
-        return Failure("harness", details)
-    return Failure("error", f"{type(error).__name__} in {frame.f_code.co_name}\n{details}")
-
-
-def _is_ours(frame: Any) -> bool:
-    return str(frame.f_code.co_filename).startswith(_OWN_CODE)
 
 
 def _same(one: tuple[Buffers, ...], other: tuple[Buffers, ...]) -> bool:
@@ -199,6 +173,9 @@ def plan(case: Case, environment: Environment) -> Observation:
 
 
 def observe(case: Case, environment: Environment, with_texts: bool = False) -> Observation:
+    is_far = any(isinstance(step.op, ops.FarSlice) for step in case.program.walk())
+    if is_far and plan(case, environment).witness.memory > _MOST_PLANNED_BYTES:
+        return Observation(failure=Failure("inconclusive", "the compiler keeps the whole array"))
     if kinds.platform_of(environment).compiler != "gpu":
         return run_side(case, environment, with_texts)
     with tempfile.TemporaryDirectory() as folder:
@@ -228,21 +205,25 @@ def run_side(
             again = tuple(namespace["run"](inputs, []))
             if len(runs) == 1 and not _same(runs[0], again):
                 runs.append(again)
-        seen = Observation(tuple(runs))
+        seen = Observation(
+            tuple(runs), failure=failures.of_case(case, namespace.get("retried", ()))
+        )
         if case.execution == "shardy_propagation":
             seen = replace(seen, propagated=propagation.propagated(namespace["module"]))
         elif case.suite == "propagation":
             seen = replace(seen, note=propagation.sideways_rule(case.topic))
     except Exception as error:
-        seen = Observation(failure=failure_of(error))
+        seen = Observation(failure=failures.of_case(case, namespace.get("retried", ()), error))
     texts = _texts(log) if with_texts else {}
     seen = _witnessed(replace(seen, texts=texts), log, partitioner, case.mesh)
-    return replace(seen, witness=replace(seen.witness, retries=_retries(namespace)))
+    return replace(seen, witness=replace(seen.witness, retries=_retries(case, namespace)))
 
 
-def _retries(namespace: dict[str, Any]) -> tuple[Retry, ...]:
+def _retries(case: Case, namespace: dict[str, Any]) -> tuple[Retry, ...]:
     found = []
     for op, refusal in namespace.get("retried", ()):
+        if failures.of_case(case, [(op, refusal)]):
+            continue
         message = " ".join(f"{type(refusal).__name__}: {refusal}".split())
         found.append(Retry(op, without_folders(message)[:_LONGEST_RETRY]))
     return tuple(dict.fromkeys(found))

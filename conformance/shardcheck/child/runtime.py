@@ -14,7 +14,7 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from shardcheck.child.compat import assemble, buffers, call, dimensions, sharding_refusals
+from shardcheck.child.compat import assemble, buffers, call, dimensions
 
 Log = list[tuple[Any, Any]]
 """Collects the input and the executable of each compilation."""
@@ -68,53 +68,55 @@ def all_buffers(arrays: Sequence[Any]) -> list[dict[int, Any]]:
     return [buffers(array) for array in arrays]
 
 
-def on_axes(spec: Any, names: Sequence[str]) -> Any:
-    """The part of a spec that names these axes."""
-    dims = [(entry,) if isinstance(entry, str) else entry or () for entry in dimensions(spec)]
-    return P(*(tuple(axis for axis in axes if axis in names) or None for axes in dims))
-
-
-def constrain(x: Any, spec: Any) -> Any:
-    """Explicit axes become part of the type, and automatic ones a constraint."""
-    mesh = jax.sharding.get_abstract_mesh()
-    if spec.unreduced or spec.reduced:
-        return jax.sharding.reshard(x, spec)
-    if mesh.explicit_axes:
-        x = jax.sharding.reshard(x, on_axes(spec, mesh.explicit_axes))
-    return lax.with_sharding_constraint(x, on_axes(spec, mesh.auto_axes)) if mesh.auto_axes else x
+def eager_call(function: Any, args: Any, shardings: Any) -> Any:
+    with jax.set_mesh(shardings[0].mesh):
+        return list(map(jax.device_put, function(*args), shardings, strict=True))
 
 
 def typed(name: str, op: Any, operands: Any, specs: Any, retried: list[Any]) -> Any:
     """Applies an op on explicit axes. Where JAX has no rule for it, the compiler decides."""
     try:
         return op(*operands)
-    except sharding_refusals() as refusal:
+    except Exception as refusal:
         retried.append((name, refusal))
-        explicit = jax.sharding.get_abstract_mesh().explicit_axes
-        specs = jax.tree.map(lambda spec: on_axes(spec, explicit), specs)
-        return jax.sharding.auto_axes(op, axes=explicit, out_sharding=specs)(*operands)
-
-
-def out_sharding(spec: Any) -> Any:
     explicit = jax.sharding.get_abstract_mesh().explicit_axes
-    if spec.unreduced:
-        return spec
-    return on_axes(spec, explicit) if explicit else None
+
+    def same_structure(*args: Any) -> Any:
+        results = op(*args)
+        return tuple(results) if isinstance(results, list) else results
+
+    # Automatic axes have no partial sums.
+    plain = (P(*dimensions(jax.typeof(x).sharding.spec)) for x in operands)
+    summed = map(with_spec, operands, plain, strict=True)
+    return jax.sharding.auto_axes(same_structure, axes=explicit, out_sharding=specs)(*summed)
+
+
+def while_explicit(spec: Any) -> Any:
+    return spec if jax.sharding.get_abstract_mesh().explicit_axes else None
+
+
+def with_spec(x: Any, spec: Any) -> Any:
+    return x if jax.typeof(x).sharding.spec == spec else jax.sharding.reshard(x, spec)
 
 
 def like(x: Any, model: Any) -> Any:
     """Gives `x` the explicit sharding of `model`, as carries and tangents need."""
-    spec = jax.typeof(model).sharding.spec
-    return x if jax.typeof(x).sharding.spec == spec else jax.sharding.reshard(x, spec)
+    return with_spec(x, jax.typeof(model).sharding.spec)
 
 
-def scan(body: Any, carries: Any, stacks: Any, rest: Any, reverse: bool, unroll: int) -> Any:
-    def step(old: Any, rows: Any) -> Any:
-        results = body(*old, *rows, *rest)
-        return tuple(like(results[i], each) for i, each in enumerate(old)), results[len(old) :]
+def with_custom_vjp(function: Any) -> Any:
+    custom = jax.custom_vjp(function)
+    custom.defvjp(
+        lambda *args: (function(*args), args),
+        lambda args, cotangent: jax.vjp(function, *args)[1](cotangent),
+    )
+    return custom
 
-    carries, written = lax.scan(step, carries, stacks, reverse=reverse, unroll=unroll)
-    return (*carries, *written)
+
+def with_custom_jvp(function: Any) -> Any:
+    custom = jax.custom_jvp(function)
+    custom.defjvp(lambda args, tangents: jax.jvp(function, args, tangents))
+    return custom
 
 
 def gradient(function: Callable[[Any], Any], x: Any, cotangent: Any) -> Any:

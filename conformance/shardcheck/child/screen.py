@@ -1,21 +1,39 @@
 """Screens cases without generating code: XLA partitions them, and NumPy runs what it made."""
 
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
-from shardcheck.child import compilers, execute
+from shardcheck.child import compilers, execute, failures
 from shardcheck.child.imitation import Imitation, lowered_for
-from shardcheck.lowering.source import needs_x64
+from shardcheck.lowering.source import ends_source, needs_x64
 from shardcheck.simulation import limits, machine
 from shardcheck_oracles.case import Case
+from shardcheck_oracles.compiling import Options
 from shardcheck_oracles.infer import Types, case_types
 from shardcheck_oracles.judge import judge
 from shardcheck_oracles.outcome import Failure, Outcome, Witness
 from shardcheck_oracles.run import Environment
 from shardcheck_oracles.tensor import NUMPY
+
+
+def _loaded(cases: Sequence[Case], types: Sequence[Types], given: Options) -> list[dict[str, Any]]:
+    """Cases that differ only in their ends' shardings share a function, which JAX traces once."""
+    keys = [(case.program, tuple(each.type for each in case.inputs)) for case in cases]
+    counts, firsts, namespaces = Counter(keys), dict[object, dict[str, Any]](), []
+    for key, case, its_types in zip(keys, cases, types, strict=True):
+        if key not in firsts:
+            firsts[key] = namespace = execute.load(case, its_types, given)
+            if counts[key] > 1:
+                namespace["program"] = jax.jit(namespace["program"])
+        else:
+            namespace = firsts[key].copy()
+            exec(ends_source(case), namespace)
+        namespaces.append(namespace)
+    return namespaces
 
 
 def _packed_module(
@@ -25,17 +43,21 @@ def _packed_module(
     refused: dict[int, Failure],
 ) -> compilers.Module:
     """A case that cannot be traced goes into `refused`, and gives zeros in the module."""
-    given = environment.compiler_options
-    namespaces = [execute.load(*pair, given) for pair in zip(cases, types, strict=True)]
+    namespaces = _loaded(cases, types, environment.compiler_options)
 
     def traced(index: int, arguments: Any) -> Any:
+        case, namespace = cases[index], namespaces[index]
         try:
             with jax.named_scope(f"{machine.SCOPE}{index}"):
-                return namespaces[index]["program"](*arguments)
+                results = namespace["program"](*arguments)
+            failure = failures.of_case(case, namespace.get("retried", ()))
         except Exception as error:
-            refused[index] = execute.failure_of(error)
-            results = (types[index][value] for value in cases[index].program.returns)
-            return tuple(jax.lax.full(each.shape, 0, NUMPY[each.dtype]) for each in results)
+            failure = failures.of_case(case, namespace.get("retried", ()), error)
+        if failure is None:
+            return results
+        refused[index] = failure
+        returned = (types[index][value] for value in case.program.returns)
+        return tuple(jax.lax.full(each.shape, 0, NUMPY[each.dtype]) for each in returned)
 
     def packed(*arguments: Any) -> Any:
         left = iter(arguments)
@@ -68,7 +90,7 @@ def screen(cases: Sequence[Case], environment: Environment) -> list[Outcome] | F
     except Exception as error:
         if len(cases) == len(refused):
             return refused[0]
-        return execute.failure_of(error)
+        return failures.failure_of(error)
     return [refused[i].outcome() if i in refused else each for i, each in enumerate(outcomes)]
 
 

@@ -43,6 +43,7 @@ _ANSWERS = dict(
         calls.plan_on_target.answered_by(target.plan),
         calls.lowered_texts.answered_by(execute.lowered_texts),
         calls.partitioner_inputs.answered_by(sharded_module.partitioner_inputs),
+        calls.dump_each_pass.answered_by(sharded_module.dump_each_pass),
         calls.screen.answered_by(screen.screen),
         calls.first_wrong_pass.answered_by(attribution.first_wrong_pass),
         calls.parsed.answered_by(parsers.entries),

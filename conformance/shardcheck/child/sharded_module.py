@@ -1,4 +1,4 @@
-"""Shows a case as the partitioner gets it: with the shardings that propagation gave it."""
+"""Shows a case as the partitioner gets it, or as each pass leaves it."""
 
 import contextlib
 import tempfile
@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from msgspec.structs import replace
 
 from shardcheck.child import absent, compilers, execute
 from shardcheck.child.compilers import Compile
 from shardcheck.child.imitation import lowered_for
+from shardcheck.hlo.dumps import LOWERED, Dump
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.compiling import PARTITIONER, OptionValue
 from shardcheck_oracles.run import Environment
@@ -45,8 +47,31 @@ def partitioner_inputs(case: Case, environment: Environment) -> list[str]:
             dump(partial(absent.compile_text, compiler.devices, mesh, text, args, log), options)
             return []
 
-        for side in case.sides:
+        for side in (replace(case, execution="jit"),) if case.execution == "eager" else case.sides:
             execute.run_side(side, environment, False, jit_call=jit_call, module_call=module_call)
         return [
             path.read_text() for path in sorted(Path(folder).glob(f"*.before_{PARTITIONER}.txt"))
         ]
+
+
+def dump_each_pass(case: Case, environment: Environment, folder: str) -> None:
+    """Compiles in full. The folder is the parent's, so it outlives an abort."""
+    target = environment.target
+    compiler = compilers.TargetCompiler(target) if target else compilers.CpuScreen()
+    # With this pattern, XLA also dumps after the passes that change nothing.
+    dumping = Dump(folder).options() | {"xla_dump_hlo_pass_re": ".+"}
+
+    def jit_call(
+        function: Any, args: Any, shardings: Any, log: Any, options: Any, donate: Any = ()
+    ) -> list[Any]:
+        lowered, types = lowered_for(compiler, function, args, shardings, donate)
+        Path(folder, LOWERED).touch()
+        lowered.compile(options | dumping)
+        return absent.zeros_on(types, shardings)
+
+    def module_call(mesh: Any, text: str, args: Any, log: Any, options: Any) -> list[Any]:
+        Path(folder, LOWERED).touch()
+        absent.compile_text(compiler.devices, mesh, text, args, log, options | dumping)
+        return []
+
+    execute.run_side(case, environment, False, jit_call=jit_call, module_call=module_call)

@@ -18,6 +18,8 @@ COMBINERS: dict[str, Combiner] = {kind: kind for kind in get_args(Combiner)}
 _ELEMENTWISE: dict[str, ops.AnyPlainOp] = {
     **{kind.replace("_", "-"): ops.Unary(kind) for kind in get_args(UnaryKind)},
     **{kind.replace("_", "-"): ops.Binary(kind) for kind in get_args(BinaryKind)},
+    **{name: ops.Library(f"jnp.{name}") for name in ("sinh", "cosh", "exp2")},
+    "asinh": ops.Library("jnp.arcsinh"),
     "select": ops.Select(),
     "clamp": ops.Clamp(),
     "dynamic-update-slice": ops.DynamicUpdateSlice(),

@@ -38,6 +38,8 @@ _PACK_SECONDS = 8.0
 _UNPACKED, _UNPACKED_CASES = topics.in_suites(("identities", "propagation")), 4
 """Cases that cannot share a compilation, and how many of them each period has."""
 
+_ON_DEVICES, _ON_DEVICES_CASES = [t for t in topics.TOPICS if t.name in topics.ON_DEVICES], 4
+"""The same for cases that no simulator can run."""
 Job = list[Candidate] | Case
 
 
@@ -75,6 +77,8 @@ class Hunt:
         )
         draws = stream.plain_cases(_UNPACKED, screened, seed)
         self.unpacked = filter(is_affordable, (draw(1) for draw in draws))
+        real = stream.plain_cases(_ON_DEVICES, replace(target, devices=runnable), seed)
+        self.on_devices = (draw(1) for draw in real)
         # A slow pack is only bisected, and the backend then gives its slow case the full time.
         self._patience = _PACK_SECONDS * (1 if self.devices <= MAX_RUNNABLE_CPU_DEVICES else 2)
         self._lock = threading.Lock()
@@ -104,6 +108,8 @@ class Hunt:
     def _jobs(self) -> Iterator[Job]:
         while True:
             yield next(self.sample)
+            if self.backend.target.runs_code:
+                yield from itertools.islice(self.on_devices, _ON_DEVICES_CASES)
             yield from ([Candidate(next(self.unpacked), None)] for _ in range(_UNPACKED_CASES))
             drawn = 0
             while drawn < _SAMPLE_PERIOD:

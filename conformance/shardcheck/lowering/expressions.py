@@ -5,9 +5,11 @@ from typing import assert_never
 
 import numpy as np
 
+from shardcheck.lowering.library import far_source, library_source
 from shardcheck.lowering.literals import array_source, dtype_source, scalar_source
 from shardcheck_oracles import bounds, ops
 from shardcheck_oracles.data import Stored
+from shardcheck_oracles.mesh import Mesh
 from shardcheck_oracles.ops.indexing import FILL_VALUE
 from shardcheck_oracles.tensor import NUMPY, TensorType
 
@@ -97,7 +99,7 @@ def collective_source(op: ops.AnyCollective, args: Sequence[str]) -> str:
 
 
 def op_source(
-    op: ops.AnyPlainOp, args: Sequence[str], types: Sequence[TensorType], out: str
+    op: ops.AnyPlainOp, args: Sequence[str], types: Sequence[TensorType], out: str, mesh: Mesh
 ) -> str:
     """`out` is an `out_sharding` argument, for the ops that take one. Many results are a tuple."""
     x, listed = args[0] if args else "", ", ".join(args)
@@ -160,6 +162,8 @@ def op_source(
         case ops.Scatter():
             suffix = f"_{_LAX_NAMES.get(op.combiner, op.combiner)}" if op.combiner else ""
             return f"lax.scatter{suffix}({listed}, {_access(op)}, mode={op.mode!r})"
+        case ops.Reduce(kinds=("add",)) if "unreduced" in out:
+            return f"lax.reduce_sum({x}, {op.dims}{out})"
         case ops.Reduce():
             return _reduce(op, args, types)
         case ops.ArgReduce():
@@ -198,6 +202,15 @@ def op_source(
             )
         case ops.Cholesky():
             return f"lax.linalg.cholesky({x})"
+        case ops.Library():
+            return library_source(op, args, types, out)
+        case ops.FarSlice():
+            return far_source(op, x, mesh.named("auto"))
+        case ops.Callback():
+            result = f"jax.ShapeDtypeStruct({x}.shape, {x}.dtype)"
+            if op.has_effects:
+                return f"jax.experimental.io_callback(np.flip, {result}, {x})"
+            return f"jax.pure_callback(np.flip, {result}, {x}, vmap_method='sequential')"
         case ops.RandomBits():
             key = f"jax.random.wrap_key_data({x}, impl='threefry2x32')"
             return f"jax.random.bits({key}, {op.shape}, jnp.uint32)"

@@ -1,6 +1,6 @@
 """Programs as Python functions, and their regions as nested ones."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import assert_never
 
 from shardcheck.lowering.expressions import collective_source, op_source, tupled
@@ -9,6 +9,7 @@ from shardcheck_oracles import ops
 from shardcheck_oracles.infer import Types
 from shardcheck_oracles.mesh import Mesh, Sharding
 from shardcheck_oracles.program import Program, Step
+from shardcheck_oracles.rewrite import picked
 from shardcheck_oracles.tensor import InvalidCaseError
 
 _POLICIES = {
@@ -20,36 +21,77 @@ _POLICIES = {
 }
 
 
-def names(values: Sequence[int]) -> list[str]:
-    return [f"v{value:d}" for value in values]
+_WRAPPED = {
+    "jit": "jax.jit({})({})",
+    "auto_axes": "{}({})",
+    "custom_vjp": "with_custom_vjp({})({})",
+    "custom_jvp": "with_custom_jvp({})({})",
+    "checkify": "checkify.checkify({}, checkify.all_checks)({})[1]",
+}
 
 
 def _function(name: str, params: Sequence[str], body: Sequence[str]) -> list[str]:
     return [f"def {name}({', '.join(params)}):", *(f"    {line}" for line in body)]
 
 
+def _bare(items: Sequence[str]) -> str:
+    """One item stands alone, as a person would write it."""
+    return items[0] if len(items) == 1 else tupled(items)
+
+
 def _constrained(name: str, sharding: Sharding, mesh: Mesh) -> str:
-    if not mesh.named("explicit"):
-        function = "lax.with_sharding_constraint"
-    else:
-        function = "constrain" if mesh.named("auto") else "jax.sharding.reshard"
-    return f"{function}({name}, {spec_source(sharding)})"
+    """Explicit axes become part of the type, and automatic ones a constraint."""
+    explicit, auto = mesh.named("explicit"), mesh.named("auto")
+    if not explicit:
+        return f"lax.with_sharding_constraint({name}, {spec_source(sharding)})"
+    if not auto or sharding.unreduced or sharding.reduced:
+        return f"jax.sharding.reshard({name}, {spec_source(sharding)})"
+    typed = f"jax.sharding.reshard({name}, {spec_source(sharding.only(explicit))})"
+    return f"lax.with_sharding_constraint({typed}, {spec_source(sharding.only(auto))})"
+
+
+def _passed(op: ops.AnyRegionOp, count: int) -> Sequence[int]:
+    """Which of a region's parameters it is given. It closes over the others."""
+    match op:
+        case ops.ShardMap(closes=True):
+            specs = enumerate(op.in_specs)
+            return [i for i, s in specs if not i or s.splitting or s.unreduced or s.reduced]
+        case ops.Vmap(closes=True):
+            return [i for i, dim in enumerate(op.in_dims) if dim is not None]
+        case ops.Remat(closes=True) | ops.Call(closes=True):
+            return range(min(count, 1))
+        case ops.While():
+            return range(op.carries)
+        case ops.Scan():
+            return range(op.carries + op.stacks)
+        case ops.Derivative():
+            return [op.wrt]
+    return range(count)
 
 
 class Writer:
-    def __init__(self, types: Types) -> None:
-        self.types = types
+    """On explicit axes, JAX may refuse the ops named in `retried`, or with None, any op."""
+
+    def __init__(self, types: Types, retried: Collection[str] | None = None) -> None:
+        self.types, self._retried = types, retried
+        self._closed_over: dict[int, str] = {}
+        self._checks_vma = False
+
+    def names(self, values: Sequence[int]) -> list[str]:
+        return [self._closed_over.get(value, f"v{value:d}") for value in values]
+
+    def _body(self, program: Program, mesh: Mesh) -> list[str]:
+        return [line for step in program.steps for line in self._step(step, mesh)]
 
     def function(self, name: str, program: Program, mesh: Mesh) -> list[str]:
-        body = [line for step in program.steps for line in self._step(step, mesh)]
-        returned = f"return {tupled(names(program.returns))}"
-        return _function(name, names(program.params), [*body, returned])
+        returned = f"return {tupled(self.names(program.returns))}"
+        return _function(name, self.names(program.params), [*self._body(program, mesh), returned])
 
     def stepwise(self, name: str, program: Program, mesh: Mesh) -> list[str]:
         """A function that dispatches each step by itself."""
         body = []
         for step in program.steps:
-            results, args = names(step.results), names(step.operands)
+            results, args = self.names(step.results), self.names(step.operands)
             targets = [sharding_source(each) for each in step.shardings if each]
             if len(targets) != len(results):
                 raise InvalidCaseError("each result of a stepwise program needs a sharding")
@@ -64,15 +106,15 @@ class Writer:
                 function = f"step{step.results[0]:d}"
                 params = tuple(dict.fromkeys(step.operands))
                 body += self.function(function, Program(params, (step,), step.results), mesh)
-                args = names(params)
+                args = self.names(params)
             donate = ", donate=0" * move.donate
             call = f"jit_call({function}, {tupled(args)}, {tupled(targets)}, log, options{donate})"
             body.append(f"{tupled(results)} = {call}")
-        returned = f"return {tupled(names(program.returns))}"
-        return _function(name, ["log", *names(program.params)], [*body, returned])
+        returned = f"return {tupled(self.names(program.returns))}"
+        return _function(name, ["log", *self.names(program.params)], [*body, returned])
 
     def _step(self, step: Step, mesh: Mesh) -> list[str]:
-        op, results, args = step.op, names(step.results), names(step.operands)
+        op, results, args = step.op, self.names(step.results), self.names(step.operands)
         sharding = step.sharding()
         if isinstance(op, ops.Reshard) and sharding:
             return [f"{results[0]} = {_constrained(args[0], sharding, mesh)}"]
@@ -84,76 +126,165 @@ class Writer:
         return lines + [f"{name} = {_constrained(name, s, mesh)}" for name, s in pairs if s]
 
     def _expression(self, op: ops.AnyPlainOp | ops.AnyCollective, step: Step, mesh: Mesh) -> str:
-        explicit = bool(mesh.named("explicit"))
-        wrapped = explicit and bool(step.operands)
-        args = [f"a{i}" for i in range(len(step.operands))] if wrapped else names(step.operands)
+        explicit, operands = mesh.named("explicit"), self.names(step.operands)
+        may_be_refused = self._retried is None or op.name in self._retried
+        wrapped = bool(explicit and operands) and may_be_refused
+        args = [f"a{i}" for i in range(len(operands))] if wrapped else operands
         if isinstance(op, ops.AnyCollective):
             source = collective_source(op, args)
         else:
-            sharding = step.sharding()
-            out = (
-                f", out_sharding=out_sharding({spec_source(sharding)})"
-                if explicit and sharding
-                else ""
-            )
-            source = op_source(op, args, [self.types[value] for value in step.operands], out)
+            out = ""
+            if explicit and (sharding := step.sharding()):
+                spec = spec_source(sharding.only(explicit))
+                out = f", out_sharding={f'while_explicit({spec})' if wrapped else spec}"
+            source = op_source(op, args, [self.types[value] for value in step.operands], out, mesh)
         if not wrapped:
             return source
-        specs = [self._spec(step, index) for index in range(len(step.results))]
-        operands, fallback = tupled(names(step.operands)), tupled(specs) if specs[1:] else specs[0]
         function = f"lambda {', '.join(args)}: {source}"
-        return f"typed({op.name!r}, {function}, {operands}, {fallback}, retried)"
+        specs = self._specs(step, mesh)
+        return f"typed({op.name!r}, {function}, {tupled(operands)}, {specs}, retried)"
 
-    def _spec(self, step: Step, index: int) -> str:
-        rank = self.types[step.results[index]].rank
-        return spec_source(step.sharding(index) or Sharding.replicated(rank))
+    def _shardings(self, step: Step) -> list[Sharding]:
+        ranks = enumerate(self.types[value].rank for value in step.results)
+        return [step.sharding(index) or Sharding.replicated(rank) for index, rank in ranks]
+
+    def _specs(self, step: Step, mesh: Mesh) -> str:
+        """For results that are computed on automatic axes."""
+        plain = (Sharding(each.dims).only(mesh.named("explicit")) for each in self._shardings(step))
+        return _bare([*map(spec_source, plain)])
+
+    def _varying(self, names: Sequence[str]) -> list[str]:
+        """Under `check_vma`, JAX wants carries, branches and cotangents to vary alike."""
+        return [f"varying({name})" if self._checks_vma else name for name in names]
 
     def _regions(self, op: ops.AnyRegionOp, step: Step, mesh: Mesh) -> list[str]:
-        inner = mesh.with_manual(op.axes) if isinstance(op, ops.ShardMap) else mesh
-        functions = [f"region{step.results[0]:d}_{i}" for i in range(len(step.regions))]
-        lines = []
+        count, inner = len(step.regions[0].params), mesh
+        operands = self.names(step.operands)
+        own, given = operands[: len(operands) - count], operands[len(operands) - count :]
+        lines, was_checked = [], self._checks_vma
+        if isinstance(op, ops.Fold):
+            own, given = operands, self.names(step.regions[0].params)
+        elif isinstance(op, ops.ShardMap):
+            inner, self._checks_vma = mesh.with_manual(op.axes), op.check_vma
+            if explicit := set(mesh.named("explicit")) & set(op.axes):
+                # On explicit axes, an operand's type must agree with its spec.
+                typed = self.names(step.regions[0].params)
+                for name, arg, spec in zip(typed, given, op.in_specs, strict=True):
+                    lines.append(
+                        f"{name} = jax.sharding.reshard({arg}, {spec_source(spec.only(explicit))})"
+                    )
+                given = typed
+        elif isinstance(op, ops.Call) and op.how == "auto_axes":
+            inner = mesh.with_auto()
+        passed = _passed(op, count)
+        functions = [f"f{step.results[0]:d}{'_' * place}" for place in range(len(step.regions))]
         for name, region in zip(functions, step.regions, strict=True):
-            lines += self.function(name, region, inner)
-        call = self._call(op, step, functions, mesh)
-        return [*lines, f"{tupled(names(step.results))} = {call}"]
+            closed = (place for place in range(count) if place not in passed)
+            self._closed_over |= {region.params[place]: given[place] for place in closed}
+            params = self.names(picked(region.params, passed))
+            lines += self._region(op, step, name, params, region, inner)
+        self._checks_vma = was_checked
+        call = self._call(op, step, functions, own, [given[place] for place in passed], mesh)
+        return [*lines, f"{self._receivers(op, self.names(step.results))} = {call}"]
 
-    def _call(self, op: ops.AnyRegionOp, step: Step, functions: list[str], mesh: Mesh) -> str:
-        body, args, explicit = functions[-1], names(step.operands), mesh.named("explicit")
+    @staticmethod
+    def _receivers(op: ops.AnyRegionOp, results: Sequence[str]) -> str:
+        if isinstance(op, ops.Scan):
+            return f"{tupled(results[: op.carries])}, {tupled(results[op.carries :])}"
+        return tupled(results) if isinstance(op, ops.While | ops.Fold) else ", ".join(results)
 
+    def _region(
+        self,
+        op: ops.AnyRegionOp,
+        step: Step,
+        name: str,
+        params: list[str],
+        region: Program,
+        mesh: Mesh,
+    ) -> list[str]:
+        body, returns = self._body(region, mesh), self.names(region.returns)
+        if isinstance(op, ops.Switch) and mesh.named("explicit"):
+            returns = [
+                _constrained(*pair, mesh)
+                for pair in zip(returns, self._shardings(step), strict=True)
+            ]
+        if isinstance(op, ops.Switch | ops.Derivative):
+            returns = self._varying(returns)
+        elif (
+            isinstance(op, ops.ShardMap)
+            and op.check_vma
+            and not any(s.unreduced for s in op.in_specs)
+        ):
+            pairs = zip(returns, op.out_specs, strict=True)
+            returns = [f"as_unreduced({v}, {s.unreduced})" if s.unreduced else v for v, s in pairs]
+        returned = tupled(returns) if isinstance(op, ops.Fold) else _bare(returns)
+        if isinstance(op, ops.While | ops.Scan):
+            old, rows = params[: op.carries], params[op.carries :]
+            new = self._varying(returns[: op.carries])
+            if region is step.regions[-1]:
+                if mesh.named("explicit"):
+                    new = [
+                        f"like({after}, {before})" for after, before in zip(new, old, strict=True)
+                    ]
+                returned = tupled(new)
+            body, params = [f"{tupled(old)} = carry", *body], ["carry"]
+            if isinstance(op, ops.Scan):
+                body, params = [f"{tupled(rows)} = rows", *body], ["carry", "rows"]
+                returned += f", {tupled(returns[op.carries :])}"
+        return _function(name, params, [*body, f"return {returned}"])
+
+    def _call(
+        self,
+        op: ops.AnyRegionOp,
+        step: Step,
+        functions: list[str],
+        own: list[str],
+        args: list[str],
+        mesh: Mesh,
+    ) -> str:
+        """`own` are the operands that no region takes."""
+        body, listed, explicit = functions[-1], ", ".join(args), mesh.named("explicit")
+        passed = _passed(op, len(step.regions[0].params))
         match op:
             case ops.ShardMap():
-                return _shard_map(op, body, args, mesh)
+                return f"{_shard_map(op, body, passed, mesh)}({listed})"
             case ops.While():
-                listed = ", ".join(["*carry", *args[op.carries :]])
-                going, after = (f"{function}({listed})" for function in functions)
-                after = f"tuple(map(like, {after}, carry))" if explicit else after
-                carries = tupled(args[: op.carries])
-                return f"lax.while_loop(lambda carry: {going}[0], lambda carry: {after}, {carries})"
+                return f"lax.while_loop({functions[0]}, {body}, {tupled(self._varying(args))})"
             case ops.Scan():
-                carries, stacks, rest = map(tupled, op.parts(args))
-                return f"scan({body}, {carries}, {stacks}, {rest}, {op.reverse}, {op.unroll})"
+                carries, stacks = (
+                    tupled(self._varying(args[: op.carries])),
+                    tupled(args[op.carries :]),
+                )
+                options = ", reverse=True" * op.reverse + f", unroll={op.unroll}" * (op.unroll > 1)
+                return f"lax.scan({body}, {carries}, {stacks}{options})"
             case ops.Switch():
-                if explicit:
-                    specs = tupled([self._spec(step, i) for i in range(len(step.results))])
-                    functions = [
-                        f"lambda *a: tuple(map(constrain, {f}(*a), {specs}))" for f in functions
-                    ]
-                return f"lax.switch({args[0]}, [{', '.join(functions)}], {', '.join(args[1:])})"
+                return f"lax.switch({own[0]}, [{', '.join(functions)}], {listed})"
             case ops.Remat():
-                return f"jax.checkpoint({body}{_POLICIES[op.saved]})({', '.join(args)})"
+                return f"jax.checkpoint({body}{_POLICIES[op.saved]})({listed})"
+            case ops.Call(how="auto_axes") if explicit:
+                options = f"axes={explicit}, out_sharding={self._specs(step, mesh)}"
+                return f"jax.sharding.auto_axes({body}, {options})({listed})"
+            case ops.Call():
+                return _WRAPPED[op.how].format(body, listed)
             case ops.Vmap():
                 spmd = f", spmd_axis_name={op.spmd_axes}" if op.spmd_axes else ""
-                return f"jax.vmap({body}, {op.in_dims}, {op.out_dim}{spmd})({', '.join(args)})"
-            case ops.Jvp() | ops.Grad():
-                seed, *passed = args
-                x, passed[op.wrt] = passed[op.wrt], "x"
-                function = f"lambda x: {body}({', '.join(passed)})[0]"
-                if isinstance(op, ops.Grad):
-                    return f"(gradient({function}, {x}, {seed}),)"
-                tangent = f"like({seed}, {x})" if explicit else seed
-                return f"jax.jvp({function}, ({x},), ({tangent},))[1:]"
+                return (
+                    f"jax.vmap({body}, {picked(op.in_dims, passed)}, {op.out_dim}{spmd})({listed})"
+                )
+            case ops.Grad():
+                x, seed = self._varying([listed, own[0]])
+                return (
+                    f"gradient({body}, {x}, {seed})"
+                    if explicit
+                    else f"jax.vjp({body}, {x})[1]({seed})[0]"
+                )
+            case ops.Jvp():
+                x, seed = self._varying([listed, own[0]])
+                return (
+                    f"jax.jvp({body}, ({x},), ({f'like({seed}, {x})' if explicit else seed},))[1]"
+                )
             case ops.Fold():
-                inputs, starts = tupled(args[: len(args) // 2]), tupled(args[len(args) // 2 :])
+                inputs, starts = tupled(own[: len(own) // 2]), tupled(own[len(own) // 2 :])
                 return f"lax.reduce({inputs}, {starts}, lambda a, b: {body}(*a, *b), {op.dims})"
             case ops.SortBy():
                 raise InvalidCaseError("JAX has no sort with a comparator")
@@ -161,21 +292,10 @@ class Writer:
                 assert_never(op)
 
 
-def _shard_map(op: ops.ShardMap, body: str, args: Sequence[str], mesh: Mesh) -> str:
-    if explicit := set(mesh.named("explicit")) & set(op.axes):
-        # On explicit axes, an operand's type must agree with its spec.
-        args = [
-            f"jax.sharding.reshard({arg}, {spec_source(spec.only(explicit))})"
-            for arg, spec in zip(args, op.in_specs, strict=True)
-        ]
-    if any(spec.unreduced for spec in op.out_specs):
-        pending = tuple(spec.unreduced for spec in op.out_specs)
-        body = f"lambda *a: tuple(map(as_unreduced, {body}(*a), {pending}))"
-    in_specs, out_specs = (
-        tupled([*map(spec_source, each)]) for each in (op.in_specs, op.out_specs)
-    )
+def _shard_map(op: ops.ShardMap, body: str, passed: Sequence[int], mesh: Mesh) -> str:
+    in_specs = tupled([*map(spec_source, picked(op.in_specs, passed))])
+    out_specs = _bare([*map(spec_source, op.out_specs)])
     options = "" if op.check_vma else ", check_vma=False"
     if len(op.axes) < len(mesh.axes):
         options += f", axis_names={{{', '.join(map(repr, op.axes))}}}"
-    mapped = f"jax.shard_map({body}, in_specs={in_specs}, out_specs={out_specs}{options})"
-    return f"{mapped}({', '.join(args)})"
+    return f"jax.shard_map({body}, in_specs={in_specs}, out_specs={out_specs}{options})"

@@ -1,7 +1,7 @@
 """A whole case as a Python module, whose `run(inputs, log)` gives each output's buffers."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import assert_never
 
 from msgspec.structs import replace
@@ -45,6 +45,16 @@ def _text_source(text: str) -> str:
     return "(\n" + "".join(f"    {line!r}\n" for line in text.splitlines(keepends=True)) + ")"
 
 
+def _listed(name: str, shardings: Iterable[Sharding]) -> str:
+    return f"{name} = [{', '.join(map(sharding_source, shardings))}]"
+
+
+def ends_source(case: Case) -> str:
+    """For a case whose program has been loaded with other shardings."""
+    ins = _listed("in_shardings", (given.sharding for given in case.inputs))
+    return f"{ins}\n{_listed('out_shardings', case.outputs)}"
+
+
 def case_source(case: Case, types: Types) -> str:
     mesh, shardings = case.mesh, [given.sharding for given in case.inputs]
     if case.execution.startswith("shardy"):
@@ -53,7 +63,7 @@ def case_source(case: Case, types: Types) -> str:
     lines = [
         f"mesh = {mesh_source(mesh)}",
         f"options = {dict(case.compiler_options)!r}",
-        f"in_shardings = [{', '.join(map(sharding_source, shardings))}]",
+        _listed("in_shardings", shardings),
     ]
     if mesh.named("explicit"):
         lines.append("retried = []")
@@ -69,12 +79,14 @@ def case_source(case: Case, types: Types) -> str:
         case "jit" if text := case.text_as_given:
             lines.append(f"module = {_text_source(text)}")
             call = f"module_call(mesh, module, {placed}, log, options)"
-        case "jit":
-            lines.append(f"out_shardings = [{', '.join(map(sharding_source, case.outputs))}]")
+        case "jit" | "eager":
+            lines.append(_listed("out_shardings", case.outputs))
             lines += ["", "", *Writer(types).function("program", case.program, mesh)]
             donated = tuple(i for i, given in enumerate(case.inputs) if given.donated)
             donate = f", donate={donated}" if donated else ""
             call = f"all_buffers(jit_call(program, {placed}, out_shardings, log, options{donate}))"
+            if case.execution == "eager":
+                call = f"all_buffers(eager_call(program, {placed}, out_shardings))"
         case "stepwise":
             lines += ["", "", *Writer(types).stepwise("program", case.program, mesh)]
             call = f"all_buffers(program(log, *{placed}))"

@@ -10,7 +10,7 @@ from shardcheck_oracles.run import Change, Finding
 
 
 def _cause(finding: Finding) -> object:
-    return replace(finding, in_baseline=False).cause
+    return replace(finding, in_baseline=False).likeness
 
 
 class Baseline:

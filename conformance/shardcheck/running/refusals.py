@@ -2,34 +2,14 @@
 
 import re
 from collections import Counter
-from importlib import resources
-
-import msgspec
-from msgspec import Struct
 
 from shardcheck.platforms import kinds
+from shardcheck.platforms.refusals import LISTED
 from shardcheck.triage.catalogue.matching import is_such_a_step
 from shardcheck.triage.catalogue.sites import sites
 from shardcheck_oracles.outcome import Retry, gist
 from shardcheck_oracles.run import Environment, Refusals, Result
 from shardcheck_reports.report import Report
-
-
-class Listed(Struct, frozen=True, forbid_unknown_fields=True):
-    message: str
-    """A pattern for its start."""
-    platforms: tuple[str, ...] = ()
-    """None are given for what JAX itself refuses."""
-    ops: tuple[str, ...] = ()
-    step: tuple[str, ...] = ()
-    """What one step of the case must be like, as in the catalogue of faults."""
-    retried: bool = False
-    retried_ops: tuple[str, ...] = ()
-
-
-LISTED = msgspec.toml.decode(
-    resources.files(__package__).joinpath("refusals.toml").read_bytes(), type=dict[str, Listed]
-)
 
 
 def listed_as(result: Result, environment: Environment) -> str | None:

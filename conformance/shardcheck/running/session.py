@@ -125,6 +125,7 @@ class Session:
         finding = replace(
             finding,
             case_ids=(case.id,),
+            has_returned=matching.has_returned(finding, self.backend.environment),
             waiver=profile.waiver(finding) if profile else None,
             exposure="" if case.suite in SUITES else investigation.exposure(case, finding),
         )

@@ -5,10 +5,11 @@ import os
 from collections.abc import Iterator
 from typing import Literal
 
-from shardcheck_oracles import ops
+from shardcheck_oracles import effort, ops
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.infer import case_types
 from shardcheck_oracles.judge import is_bitwise
+from shardcheck_oracles.library import FUNCTIONS
 from shardcheck_oracles.outcome import Failure, Outcome
 
 LACKING = "the simulator lacks"
@@ -18,13 +19,19 @@ _ENTERED, _LEFT = "[simulating]\n", "[simulated]\n"
 
 _MOST_HELD = 1 << 22
 """Elements of all of a case's values, if every device holds them whole."""
-_MOST_EVALUATED = 1 << 13
-"""The oracle runs a `shard_map` on each device, for each element of a gradient."""
+_MOST_REFERENCES = 1 << 15
+
+
+def _needs_devices(op: ops.Op) -> bool:
+    is_lapack = isinstance(op, ops.Library) and FUNCTIONS[op.function].kind == "factorizes"
+    return is_lapack or isinstance(op, ops.Callback | ops.FarSlice)
 
 
 def can_screen(case: Case) -> bool:
-    """Plain transfers compile nothing."""
-    return not is_bitwise(case)
+    """Plain transfers compile nothing, and eager programs compile out of sight."""
+    if is_bitwise(case) or case.execution == "eager":
+        return False
+    return not any(_needs_devices(step.op) for step in case.program.walk())
 
 
 def can_pack(case: Case) -> bool:
@@ -39,14 +46,7 @@ def is_affordable(case: Case) -> bool:
     """On hundreds of devices, a few cases would take longer than all the others together."""
     types = case_types(case)
     held = sum(type_.size for type_ in types.values()) * case.mesh.size
-    evaluated = sum(
-        types[step.results[0]].size * case.mesh.extent(inner.op.axes)
-        for step in case.program.walk()
-        if isinstance(step.op, ops.Grad)
-        for inner in step.regions[0].walk()
-        if isinstance(inner.op, ops.ShardMap)
-    )
-    return held <= _MOST_HELD and evaluated <= _MOST_EVALUATED
+    return held <= _MOST_HELD and effort.references(case) <= _MOST_REFERENCES
 
 
 def is_beyond_simulator(outcome: Outcome) -> bool:

@@ -37,12 +37,9 @@ class Excuses:
 
         return [
             suspicion
-            for suspicion in matching.suspicions(entries, case, self.bench.environment)
+            for suspicion in matching.suspicions(entries, case, self.bench.environment, widely=True)
+            if not suspicion.entry.condition or matching.meets_condition(suspicion.entry, sharded())
             if self._is_attested(suspicion.entry, case)
-            and (
-                not suspicion.entry.condition
-                or matching.meets_condition(suspicion.entry, sharded())
-            )
         ]
 
     def _is_attested(self, entry: Entry, case: Case) -> bool:

@@ -1,5 +1,6 @@
 """Follows one failing case down to its causes: reproduce, shrink, match, blame."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,10 +11,11 @@ from msgspec.structs import replace
 from shardcheck.simulation.limits import can_screen
 from shardcheck.triage.bench import Bench, trial
 from shardcheck.triage.catalogue import cures, matching
-from shardcheck.triage.catalogue.entries import ENTRIES
+from shardcheck.triage.catalogue.entries import ENTRIES, record
 from shardcheck.triage.catalogue.matching import Suspicion
 from shardcheck.triage.excuses import Excuses
 from shardcheck.triage.ledger import Ledger
+from shardcheck.triage.origins import origin_of
 from shardcheck.triage.shrinking.cuts import Cuts
 from shardcheck.triage.shrinking.shrink import Shrinker, is_valid
 from shardcheck.triage.suspects import Suspects
@@ -57,7 +59,11 @@ class Investigation:
         for round_ in range(1, _CAUSES_PER_CASE + 1):
             may_excuse = excusable and round_ < _CAUSES_PER_CASE
             suspects = Suspects(self._excuses, case, outcome, may_excuse=may_excuse)
-            found = self._repeat(case, outcome, suspects) or self._explain(case, outcome, suspects)
+            found = (
+                self._repeat(case, outcome, suspects)
+                or self._recognize(case, outcome, suspects)
+                or self._explain(case, outcome, suspects)
+            )
             if found is None:
                 return
             yield found.finding
@@ -92,6 +98,27 @@ class Investigation:
             if alike and self._fails_only_with(case, finding.ops):
                 return _Explanation(finding)
         return None
+
+    def _recognize(self, case: Case, outcome: Outcome, suspects: Suspects) -> _Explanation | None:
+        """A hunt on stock XLA cuts a case down to the suspect step, and shrinks it no further."""
+        bench = self.bench
+        is_stock = bench.environment.builtin_cpu or bench.environment.target
+        may_hurry = bench.hunting and is_stock and self._polish != "everything"
+        if not (may_hurry and suspects.showing()) or outcome.detail.startswith("killed by SIG"):
+            return None
+        attempt = partial(bench.simulate, likely_pass=outcome.compiler_pass)
+        shrinker = Shrinker(case, outcome, attempt, suspects.follow, math.inf)
+        if not suspects.named_by_message() and not shrinker.isolate(suspects.culprits()):
+            return None
+        if (suspicion := self._matched(shrinker, suspects)) is None:
+            return None
+        finding = _finding(shrinker.case, shrinker.outcome, suspicion)
+        stock = replace(
+            finding, builtin_cpu="wrong" if bench.environment.builtin_cpu else "not run"
+        )
+        return _Explanation(
+            self._as_good(finding) or replace(stock, simulated=bench.too_large(case)), suspicion
+        )
 
     def _fails_only_with(self, case: Case, names: tuple[str, ...]) -> bool:
         if not names or not set(names) <= set(case.program.op_names()):
@@ -182,7 +209,7 @@ class Investigation:
 
     def _blamed(self, finding: Finding) -> Finding:
         bench, case = self.bench, finding.case
-        return replace(
+        finding = replace(
             finding,
             unsharded=bench.unsharded(case) if finding.verdict != "timeout" else "not run",
             builtin_cpu=bench.builtin_cpu(case, finding.outcome),
@@ -190,6 +217,8 @@ class Investigation:
             simulated=bench.too_large(case),
             stock_gpu=trial(bench.stock_gpu(case)),
         )
+        is_wanted = not finding.known or self._polish == "everything"
+        return replace(finding, origin=origin_of(finding, bench)) if is_wanted else finding
 
     def _flaky(self, case: Case, outcome: Outcome) -> Finding:
         repeated = replace(case, repeats=_FLAKY_REPEATS)
@@ -212,6 +241,7 @@ def _finding(case: Case, outcome: Outcome, suspicion: Suspicion | None) -> Findi
         explanation=entry.title,
         workaround=cures.workaround(entry),
         versions=entry.versions or "all",
+        seen_on=record(entry).releases,
     )
 
 

@@ -21,12 +21,12 @@ class Ledger:
 
     def add(self, finding: Finding) -> None:
         with self._lock:
-            rival = self._smallest.setdefault(finding.cause, finding)
-            self._smallest[finding.cause] = min(rival, finding, key=lambda each: len(each.ops))
-            self._cases[finding.cause] += len(finding.case_ids)
+            rival = self._smallest.setdefault(finding.likeness, finding)
+            self._smallest[finding.likeness] = min(rival, finding, key=lambda each: len(each.ops))
+            self._cases[finding.likeness] += len(finding.case_ids)
 
     def like(self, finding: Finding) -> Finding | None:
-        return self._smallest.get(finding.cause)
+        return self._smallest.get(finding.likeness)
 
     def findings(self, least_cases: int = 0) -> list[Finding]:
         with self._lock:

@@ -23,7 +23,7 @@ def _scope(b: Builder, *, grouped: bool = True) -> tuple[tuple[str, ...], Groups
     choose = b.choose
     axes = choose.some(b.mesh.named("manual"))
     size = b.mesh.extent(axes)
-    if not grouped or b.linear or not choose.chance(0.25):
+    if not grouped or b.differentiated or not choose.chance(0.25):
         return axes, None, size
     order, each = choose.shuffled(range(size)), choose.pick(basics.divisors(size)[1:] or [1])
     if choose.chance(0.4):
@@ -166,7 +166,7 @@ RECIPES = (
     Recipe(psum, 4, NUMBERS, linear=True, continuous=True, empty=True, moves=True),
     Recipe(pmax, 1, (*REAL, "bool"), continuous=True, empty=True, moves=True),
     Recipe(pmin, 1, (*REAL, "bool"), continuous=True, empty=True, moves=True),
-    Recipe(pmean, 1, ("float", "complex"), continuous=True, empty=True),
+    Recipe(pmean, 1, ("float", "complex"), continuous=True, empty=True, bends=True),
     movement(all_gather, 3, least_rank=0)._replace(when=_small),
     Recipe(psum_scatter, 3, NUMBERS, linear=True, continuous=True, empty=True, moves=True),
     movement(all_to_all, 3, least_rank=0),

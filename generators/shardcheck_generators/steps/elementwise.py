@@ -39,6 +39,8 @@ def _any_bits(node: Node) -> Node:
 
 def unary(b: Builder, x: Node) -> Node:
     kind = "negate" if b.linear else b.choose.pick(_EXACT_UNARY[x.type.traits.kind])
+    if b.nonlinear and x.type.traits.kind == "float":
+        kind = "abs"
     if kind.startswith(("floor", "ceil", "round")):
         quarters = b.fresh(x.type, Scattered(basics.seed(b.choose), -4, 4, fraction_bits=2))
         x = b.summed(b.plus(x, quarters), 4)
@@ -48,7 +50,7 @@ def unary(b: Builder, x: Node) -> Node:
 def function(b: Builder, x: Node) -> Node:
     kind = b.choose.pick(_OF_ANY_NUMBER + _OF_POSITIVES)
     b.draft.bound = min(b.draft.bound, 6)
-    if kind in _OF_POSITIVES:
+    if kind in _OF_POSITIVES or (b.nonlinear and kind == "cbrt"):
         x = b.plus(b.add(ops.Unary("abs"), x), b.constant(x.type.dtype, 1, x.shape))
     return b.rounded(b.add(ops.Unary(kind), x))
 
@@ -84,6 +86,8 @@ def integer_division(b: Builder, x: Node) -> Node:
 def float_division(b: Builder, x: Node) -> Node:
     kinds: tuple[BinaryKind, ...] = ("divide", "divide", "power", "atan2")
     kind, y = b.choose.pick(kinds), b.ranged(x.type, 1, 3)
+    if b.nonlinear and b.choose.chance(0.5):
+        x, y = y, b.plus(b.add(ops.Unary("abs"), x), b.constant(x.type.dtype, 1, x.shape))
     if kind == "power":
         b.draft.bound = min(b.draft.bound, 8)
     return b.rounded(b.add(ops.Binary(kind), x, y))
@@ -141,17 +145,17 @@ def _has_complex(b: Builder, x: Node) -> bool:
 
 RECIPES = (
     Recipe(unary, 1, linear=True, empty=True),
-    Recipe(function, 0.6, ("float",), continuous=True),
+    Recipe(function, 0.6, ("float",), continuous=True, bends=True),
     Recipe(add, 3, NUMBERS, linear=True, continuous=True, empty=True),
     Recipe(multiply, 1, NUMBERS, linear=True, continuous=True, empty=True),
-    Recipe(extremum, 0.7, REAL, continuous=True, empty=True),
+    Recipe(extremum, 0.7, REAL, continuous=True, empty=True, bends=True),
     Recipe(bitwise, 0.7, (*INTEGERS, "bool")),
     Recipe(integer_division, 0.7, INTEGERS),
-    Recipe(float_division, 0.3, ("float",)),
-    Recipe(make_complex, 0.2, ("float",), when=_has_complex),
+    Recipe(float_division, 0.3, ("float",), bends=True),
+    Recipe(make_complex, 0.2, ("float",), when=_has_complex, bends=True),
     Recipe(compare, 0.5, empty=True),
     Recipe(select, 1, linear=True, continuous=True, empty=True, moves=True),
-    Recipe(clamp, 0.5, REAL, continuous=True),
+    Recipe(clamp, 0.5, REAL, continuous=True, bends=True),
     Recipe(convert, 1, (*ORDERED, "complex"), continuous=True, empty=True, moves=True),
     Recipe(bitcast, 0.5, REAL),
 )

@@ -152,7 +152,9 @@ def _combiners(b: Builder, x: Node) -> tuple[Combiner | None, ...]:
         return ("add", None)
     if kind == "bool":
         return (None, "maximum", "minimum")
-    return ("add", "add", None, None, "maximum", "minimum", "multiply")
+    # JAX differentiates a product only where it is promised that no two indices are equal.
+    products: tuple[Combiner, ...] = () if b.nonlinear else ("multiply",)
+    return ("add", "add", None, None, "maximum", "minimum", *products)
 
 
 def scatter(b: Builder, x: Node) -> Node:

@@ -22,7 +22,7 @@ _LARGEST_MATRIX = 8
 
 
 def _precision(b: Builder, *operands: Node) -> Precision:
-    if not all(x.exact for x in operands) or b.linear or b.choose.chance(0.5):
+    if not all(x.exact for x in operands) or b.differentiated or b.choose.chance(0.5):
         return "highest"
     for operand in operands:  # Exact even on a bfloat16 matrix unit.
         if operand.type.traits.rounds:
@@ -79,7 +79,7 @@ def convolution(b: Builder, x: Node) -> Node:
     batch, features, *space = sizes(x.type, lhs)
     window = tuple(window_dim(b, size, dilated=True, negative=True) for size in space)
     feature_groups = choose.pick(basics.divisors(features)) if choose.chance(0.35) else 1
-    grouped = feature_groups == 1 and not b.linear and choose.chance(0.2)
+    grouped = feature_groups == 1 and not b.differentiated and choose.chance(0.2)
     batch_groups = choose.pick(basics.divisors(batch)) if grouped else 1
     outputs = feature_groups * batch_groups * new_size(b, 1, 3)
     kernel = [outputs, features // feature_groups, *(dim.size for dim in window)]
@@ -138,7 +138,15 @@ def _transformable(b: Builder, x: Node) -> bool:
 RECIPES = (
     Recipe(dot, 3, NUMBERS, 1, linear=True, continuous=True, empty=True),
     Recipe(convolution, 2, ("float", "signed"), 1, True, True, when=lambda b, x: x.rank <= 4),
-    Recipe(fft, 0.6, ("float", "complex"), 1, continuous=True, when=_transformable),
-    Recipe(triangular_solve, 0.3, ("float", "complex"), 2, continuous=True, when=_factorizable),
+    Recipe(fft, 0.6, ("float", "complex"), 1, continuous=True, when=_transformable, bends=True),
+    Recipe(
+        triangular_solve,
+        0.3,
+        ("float", "complex"),
+        2,
+        continuous=True,
+        when=_factorizable,
+        bends=True,
+    ),
     Recipe(cholesky, 0.2, ("float", "complex"), 2, when=_factorizable),
 )

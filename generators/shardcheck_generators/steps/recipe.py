@@ -20,7 +20,7 @@ class Recipe(NamedTuple):
     kinds: tuple[Kind, ...] = ANY_KIND
     least_rank: int = 0
     linear: bool = False
-    """Whether it may be used under a derivative."""
+    """Whether it may be used under any derivative."""
     continuous: bool = False
     """Whether it may follow a step that rounds."""
     empty: bool = False
@@ -28,6 +28,8 @@ class Recipe(NamedTuple):
     moves: bool = False
     """Whether it only moves data, as it must for the 4-bit and float8 types."""
     when: Callable[[Builder, Node], bool] | None = None
+    bends: bool = False
+    """Whether it may be used under a nonlinear derivative."""
 
     @property
     def name(self) -> str:
@@ -38,6 +40,7 @@ class Recipe(NamedTuple):
             node.type.traits.kind in self.kinds
             and node.rank >= self.least_rank
             and (self.linear or not builder.linear)
+            and (not builder.nonlinear or (node.type.traits.rounds and (self.linear or self.bends)))
             and (node.exact or self.continuous)
             and (self.empty or 0 not in node.shape)
             and (self.moves or node.type.dtype not in EXOTIC_DTYPES)

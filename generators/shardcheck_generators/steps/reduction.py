@@ -41,14 +41,14 @@ def _grown(b: Builder, result: Node, kind: Combiner, terms: int) -> Node:
 
 def _companion(b: Builder, x: Node) -> Node:
     """A second operand of the same shape, and of any type."""
-    dtype = basics.dtype(b.choose, b.draft.target, ORDERED)
+    dtype = "f32" if b.nonlinear else basics.dtype(b.choose, b.draft.target, ORDERED)
     return b.operand(x.type if dtype in EXOTIC_DTYPES else x.type.typed(dtype))
 
 
 def reduce(b: Builder, x: Node) -> list[Node]:
     dims = busy_dims(b, x)
     terms = math.prod(sizes(x.type, dims))
-    operands = [x, _companion(b, x)] if not b.linear and b.choose.chance(0.2) else [x]
+    operands = [x, _companion(b, x)] if not b.differentiated and b.choose.chance(0.2) else [x]
     kinds = tuple(_combiner(b, operand, terms) for operand in operands)
     varying = x.varying | operands[-1].varying
     like = [replace(operand, varying=varying) for operand in operands]
@@ -92,6 +92,9 @@ def reduce_window(b: Builder, x: Node) -> Node:
     window = _window(b, x, dilated=True)
     terms = math.prod(dim.size for dim in window)
     kind = _combiner(b, x, terms, bitwise=False)
+    if b.nonlinear and kind != "add":  # JAX differentiates only these, and only without dilation.
+        kind = "minimum" if kind == "minimum" else "maximum"
+        window = _window(b, x, dilated=False)
     return _grown(b, b.add(ops.ReduceWindow(kind, window), x), kind, terms)
 
 
@@ -131,7 +134,7 @@ RECIPES = (
     Recipe(cumulative, 1, NUMBERS, 1, linear=True, continuous=True),
     Recipe(reduce_window, 2, REAL, 1, linear=True, continuous=True),
     Recipe(select_and_scatter, 0.8, ("float",), 1),
-    Recipe(sort, 2, ORDERED, 1),
-    Recipe(top_k, 0.8, REAL, 1),
+    Recipe(sort, 2, ORDERED, 1, bends=True),
+    Recipe(top_k, 0.8, REAL, 1, bends=True),
     Recipe(approx_top_k, 0.3, ("float",), 1, when=lambda b, x: x.type.traits.bits <= 32),
 )

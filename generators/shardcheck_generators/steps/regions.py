@@ -39,6 +39,7 @@ class ManualBuilder(Builder):
     ) -> Node:
         """`type_` is that of one device's part, and `sharding` says how the parts differ."""
         axes = () if isinstance(data, Stored) else self.axes
+        sharding = sharding and sharding.only(axes)
         spec = sharding or basics.sharding(self.choose, type_.rank, axes, density=0.85)
         pairs = zip(type_.shape, spec.counts(self.mesh), strict=True)
         whole = type_.shaped(size * count for size, count in pairs)
@@ -55,17 +56,25 @@ class ManualBuilder(Builder):
             node = self.add(ops.Reshape((1, *node.shape)), node, sharding=False)
         return node, basics.sharding(choose, node.rank, needed, density=1)
 
-    def close(self, returns: Sequence[tuple[Node, Sharding]] = ()) -> list[Node]:
+    def may_check_vma(self) -> bool:
+        is_outermost = not self.outer.mesh.named("manual")
+        return is_outermost and self.varies_enough and _can_check_vma(self.program(()))
+
+    def close(
+        self, returns: Sequence[tuple[Node, Sharding]] = (), checked: bool | None = None
+    ) -> list[Node]:
         typed = any(spec.unreduced or spec.reduced for _, spec in returns)
-        checkable = self.depth == 1 and self.varies_enough and _can_check_vma(self.program(()))
-        checked = typed or (checkable and self.choose.chance(0.6))
+        if checked is None:
+            checked = typed or (self.may_check_vma() and self.choose.chance(0.6))
         returns = returns or [self.exit_spec(node, checked) for node in self.unused()]
         nodes, specs = zip(*returns, strict=True)
         body = self.program(nodes)
-        silent = (
-            self.hidden if not self.outer.mesh.named("manual") and self.choose.chance(0.9) else ()
-        )
-        op = ops.ShardMap(silent + self.axes, tuple(self.in_specs), specs, checked)
+        named = tuple(axis for axis in self.hidden if axis in self.mesh.named("auto"))
+        silent = named if not self.outer.mesh.named("manual") and self.choose.chance(0.9) else ()
+        # JAX has yet to let a body close over a value on explicit axes.
+        may_close = not self.outer.explicit and not all(s.splitting for s in self.in_specs)
+        closes = may_close and self.choose.chance(0.4)
+        op = ops.ShardMap(silent + self.axes, tuple(self.in_specs), specs, checked, closes)
         like = [replace(node, varying=node.varying - set(self.axes)) for node in nodes]
         results = self.outer.add_many(
             op, *self.captured, regions=(body,), like=like, sharding=not typed
@@ -81,9 +90,9 @@ def _axes_of(spec: Sharding) -> set[str]:
 
 
 def _can_check_vma(body: Program) -> bool:
-    """JAX has no such check for `axis_index_groups`, and wants casts around nested regions."""
+    """JAX has no such check for `axis_index_groups`, and wants casts within some ops."""
     return not any(
-        step.regions
+        isinstance(step.op, ops.ShardMap)
         or (isinstance(step.op, ops.AllReduce) and step.op.groups)
         or isinstance(step.op, ops.SelectAndScatter | ops.RandomBits)
         for step in body.walk()

@@ -9,8 +9,8 @@ from shardcheck_generators.builder import Builder, Draft, Node
 from shardcheck_generators.choices import Choices
 from shardcheck_generators.steps.linalg import contracted
 from shardcheck_generators.steps.regions import ManualBuilder
+from shardcheck_generators.steps.wrappers import derivative_of
 from shardcheck_generators.suites.programs import finished
-from shardcheck_generators.suites.transforms import derivative_of
 from shardcheck_generators.target import Target
 from shardcheck_generators.training import gradients, layers
 from shardcheck_generators.training.loops import Loop, stacked

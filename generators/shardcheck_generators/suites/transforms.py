@@ -1,24 +1,27 @@
 """grad, jvp, vmap and remat, over programs, collectives and model blocks."""
 
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from msgspec import structs
 
 from shardcheck_generators import basics, blocks, growth
 from shardcheck_generators.builder import Builder, Node, first_input
 from shardcheck_generators.choices import Choices
-from shardcheck_generators.steps import collectives, regions
+from shardcheck_generators.steps import collectives, matrices, regions, wrappers
+from shardcheck_generators.steps.wrappers import Body, derivative_of
+from shardcheck_generators.suites.library import LIBRARY, on_explicit_axes_mostly
 from shardcheck_generators.suites.programs import ALL_RECIPES, finished, new_builder
 from shardcheck_generators.target import Target
-from shardcheck_oracles import ops
+from shardcheck_oracles import effort, ops
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.mesh import Sharding
 from shardcheck_oracles.tensor import EXOTIC_DTYPES, TensorType
 
-Body = Callable[[Builder, Node], Node]
 # The oracle evaluates a body once for each element of the gradient.
 _DIFFERENTIATED_ELEMENTS = 40
+_NESTED_ELEMENTS = 16
+_MOST_REFERENCES, _MOST_DRAWS = 1200, 30
 
 
 def _graph(b: Builder, x: Node) -> Node:
@@ -35,43 +38,12 @@ def _collectives(b: Builder, x: Node) -> Node:
     return body.close()[-1]
 
 
-def _rematerialized(inner: Body) -> Body:
-    def build(b: Builder, x: Node) -> Node:
-        body = Builder(b.draft, b)
-        body.depth = b.depth
-        result = inner(body, body.param(x))
-        program = body.program([result])
-        return b.add_many(ops.Remat(), x, *body.captured, regions=(program,), like=[result])[0]
-
-    return build
-
-
-def derivative_of(b: Builder, x: Node, inner: Body, *, reverse: bool, squared: bool) -> Node:
-    b.draft.specials = False
-    body = Builder(b.draft, b)
-    body.linear, body.depth = True, 0
-    # Differences step to twice the input's size and beyond.
-    param = body.summed(body.param(x), 8)
-    result = inner(body, replace(param, sharding=x.sharding))
-    if squared:
-        result = body.multiplied(body.add(ops.Binary("multiply"), result, result), result, result)
-    seed = b.ranged(result.type if reverse else x.type, -3, 3)
-    op = (ops.Grad if reverse else ops.Jvp)(0, squared)
-    like = [b.summed(result, 4 * result.type.size if reverse else 1)]
-    program = body.program([result])
-    typed = x.sharding and x.sharding.reduced
-    (node,) = b.add_many(
-        op, seed, x, *body.captured, regions=(program,), like=like, sharding=not typed
-    )
-    return node
-
-
 def derivative(topic: str, choose: Choices, target: Target) -> Case:
     b = new_builder(choose, target)
     x = first_input(b, "f32", least_rank=1, most_rank=3, limit=_DIFFERENTIATED_ELEMENTS)
     inner: Body = _collectives if topic.endswith("collectives") else _graph
     if topic == "remat" or choose.chance(0.1):
-        inner = _rematerialized(inner)
+        inner = partial(wrappers.remat, inner)
     reverse = not topic.startswith("jvp")
     result = derivative_of(
         b, x, inner, reverse=reverse, squared=topic == "remat" or choose.chance(0.15)
@@ -121,3 +93,42 @@ def vmap(topic: str, choose: Choices, target: Target) -> Case:
     op = ops.Vmap((dim, *[None] * len(body.captured)), choose.below(result.rank + 1), spmd_axes)
     returns = b.add_many(op, x, *body.captured, regions=(body.program([result]),), like=[result])
     return finished(b, "transforms", topic, returns)
+
+
+def _innermost(b: Builder, x: Node) -> Node:
+    """One or two steps. The result is the last float, which a derivative needs."""
+    choose, first = b.choose, len(b.pool)
+    menu = choose.weighted([growth.PLAIN + regions.RECIPES, LIBRARY, _BENDING], [4, 3, 3])
+    b.pool.append(x)
+    growth.grow(b, menu, 1)
+    if b.mesh.named("manual") and choose.chance(0.8):
+        growth.grow(b, collectives.RECIPES, 1)
+    elif choose.chance(0.3):
+        growth.grow(b, growth.PLAIN, 1)
+    return [node for node in b.pool[first:] if node.type.dtype in ("f32", "c64")][-1]
+
+
+_BENDING = [recipe for recipe in (*growth.PLAIN, *LIBRARY, matrices.FACTORIZE) if recipe.bends]
+
+
+def _composed(topic: str, choose: Choices, target: Target) -> Case:
+    b = on_explicit_axes_mostly(choose, target, 0.5)
+    b.draft.specials = False
+    kinds, weights = list(wrappers.WRAPPERS), list(wrappers.WRAPPERS.values())
+    layers = [choose.weighted(kinds, weights) for _ in range(choose.integer(2, 3))]
+    if topic == "nonlinear_grad":
+        layers = [wrappers.grad]
+    inner: Body = _innermost
+    for layer in layers:
+        inner = partial(layer, inner)
+    x = first_input(b, "f32", least_rank=1, most_rank=3, limit=_NESTED_ELEMENTS)
+    return finished(b, "transforms", topic, [inner(b, x)])
+
+
+def composed(topic: str, choose: Choices, target: Target) -> Case:
+    """Gradients multiply the oracle's work, so a costly case is drawn again."""
+    for _ in range(_MOST_DRAWS):
+        case = _composed(topic, choose, target)
+        if effort.references(case) <= _MOST_REFERENCES:
+            return case
+    return vmap(topic, choose, target)

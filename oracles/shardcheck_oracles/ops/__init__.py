@@ -1,6 +1,7 @@
 """The ops of the program form, by family."""
 
 from shardcheck_oracles.ops.base import Op
+from shardcheck_oracles.ops.calls import Callback, Library
 from shardcheck_oracles.ops.collectives import (
     AllGather,
     AllReduce,
@@ -22,6 +23,7 @@ from shardcheck_oracles.ops.elementwise import (
     Select,
     Unary,
 )
+from shardcheck_oracles.ops.far import FarSlice
 from shardcheck_oracles.ops.indexing import (
     DynamicSlice,
     DynamicUpdateSlice,
@@ -49,6 +51,7 @@ from shardcheck_oracles.ops.reduction import (
     WindowDim,
 )
 from shardcheck_oracles.ops.regions import (
+    Call,
     Derivative,
     Fold,
     Grad,
@@ -82,12 +85,12 @@ AnyCollective = (
     | AxisIndex | RaggedAllToAll
 )  # fmt: skip
 AnyRegionOp = (
-    ShardMap | While | Scan | Switch | Remat | Vmap | Jvp | Grad | Fold | SortBy
+    ShardMap | While | Scan | Switch | Remat | Call | Vmap | Jvp | Grad | Fold | SortBy
 )  # fmt: skip
 AnyPlainOp = (
     Unary | Binary | Compare | Select | Clamp | Convert | BitcastConvert | DynamicSlice
     | DynamicUpdateSlice | Gather | Scatter | DotGeneral | Convolution | Fft | TriangularSolve
-    | Cholesky | Sort | TopK | ApproxTopK | Opaque
+    | Cholesky | Sort | TopK | ApproxTopK | Opaque | Library | Callback | FarSlice
     | RandomBits | Reduce | ArgReduce | Cumulative
     | ReduceWindow | SelectAndScatter | Constant | Iota | Reshard | OptimizationBarrier
     | BroadcastInDim | Reshape | Transpose | Reverse | Concatenate | Slice | Pad | Offload
@@ -95,15 +98,76 @@ AnyPlainOp = (
 AnyOp = AnyPlainOp | AnyCollective | AnyRegionOp
 
 __all__ = [
-    "AllGather", "AllReduce", "AllToAll", "AnyCollective", "AnyOp", "AnyPlainOp", "AnyRegionOp",
-    "ApproxTopK", "ArgReduce", "AxisIndex", "Binary", "BitcastConvert", "BroadcastInDim",
-    "Cholesky", "Clamp", "Collective", "CollectiveBroadcast", "CollectivePermute", "Compare",
-    "Concatenate", "Constant", "Convert", "Convolution", "Cumulative", "Derivative", "DotGeneral",
-    "DynamicSlice", "DynamicUpdateSlice", "Elementwise", "Fft", "Fold", "Gather", "Grad", "Iota",
-    "Jvp", "Offload", "Op",
-    "Opaque", "OptimizationBarrier", "Pad", "Product", "RaggedAllToAll", "RandomBits",
-    "Reduce", "ReduceScatter", "ReduceWindow", "RegionOp", "Remat", "Reshape", "Reshard",
-    "Reverse", "Scan", "Scatter", "Select", "SelectAndScatter", "ShardMap", "Slice", "Sort",
-    "SortBy", "Switch", "TopK", "Transpose", "TriangularSolve", "Unary", "Vmap", "While",
-    "WindowDim", "Windowed",
+    "AllGather",
+    "AllReduce",
+    "AllToAll",
+    "AnyCollective",
+    "AnyOp",
+    "AnyPlainOp",
+    "AnyRegionOp",
+    "ApproxTopK",
+    "ArgReduce",
+    "AxisIndex",
+    "Binary",
+    "BitcastConvert",
+    "BroadcastInDim",
+    "Call",
+    "Callback",
+    "Cholesky",
+    "Clamp",
+    "Collective",
+    "CollectiveBroadcast",
+    "CollectivePermute",
+    "Compare",
+    "Concatenate",
+    "Constant",
+    "Convert",
+    "Convolution",
+    "Cumulative",
+    "Derivative",
+    "DotGeneral",
+    "DynamicSlice",
+    "DynamicUpdateSlice",
+    "Elementwise",
+    "FarSlice",
+    "Fft",
+    "Fold",
+    "Gather",
+    "Grad",
+    "Iota",
+    "Jvp",
+    "Library",
+    "Offload",
+    "Op",
+    "Opaque",
+    "OptimizationBarrier",
+    "Pad",
+    "Product",
+    "RaggedAllToAll",
+    "RandomBits",
+    "Reduce",
+    "ReduceScatter",
+    "ReduceWindow",
+    "RegionOp",
+    "Remat",
+    "Reshape",
+    "Reshard",
+    "Reverse",
+    "Scan",
+    "Scatter",
+    "Select",
+    "SelectAndScatter",
+    "ShardMap",
+    "Slice",
+    "Sort",
+    "SortBy",
+    "Switch",
+    "TopK",
+    "Transpose",
+    "TriangularSolve",
+    "Unary",
+    "Vmap",
+    "While",
+    "WindowDim",
+    "Windowed",
 ]  # fmt: skip

@@ -11,6 +11,8 @@ from shardcheck_oracles.mesh import Sharding
 from shardcheck_oracles.ops.base import Op
 from shardcheck_oracles.tensor import Ints, require
 
+Wrapper = Literal["jit", "custom_vjp", "custom_jvp", "checkify", "auto_axes"]
+
 
 class RegionOp(Op, frozen=True):
     pass
@@ -23,6 +25,8 @@ class ShardMap(RegionOp, frozen=True):
     in_specs: tuple[Sharding, ...]
     out_specs: tuple[Sharding, ...]
     check_vma: bool = True
+    closes: bool = False
+    """Whether the body closes over the operands that are not split, and is not given them."""
 
 
 class While(RegionOp, frozen=True):
@@ -63,20 +67,39 @@ class Remat(RegionOp, frozen=True):
     """Runs the body, which a gradient recomputes."""
 
     saved: Literal["nothing", "dots", "offloaded_dots"] = "nothing"
+    closes: bool = False
+    """Whether the body closes over all operands but the first."""
+
+
+class Call(RegionOp, frozen=True):
+    """Runs the body through a wrapper of JAX's that must change no value and no derivative."""
+
+    how: Wrapper
+    closes: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.how
 
 
 class Vmap(RegionOp, frozen=True):
     in_dims: tuple[int | None, ...]
     out_dim: int
     spmd_axes: tuple[str, ...] = ()
+    closes: bool = False
+    """Whether the body closes over the operands that are not mapped."""
 
 
 class Derivative(RegionOp, frozen=True):
-    """Differentiates the body's one result by parameter `wrt`. A seed precedes the operands."""
+    """Differentiates the body's one result by parameter `wrt`. A seed precedes the operands.
+
+    In a `shard_map`, each device's parameter, seed and result count as values of their own.
+    """
 
     wrt: int
     quadratic: bool = False
-    """The body must be affine in that parameter, or with this, quadratic."""
+    nonlinear: bool = False
+    """With neither, the body must be affine in that parameter. Only this one rounds."""
 
 
 class Jvp(Derivative, frozen=True):

@@ -10,10 +10,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from shardcheck.errors import UsageError
+from shardcheck.hlo.importing.module import Module, PartitionedError, read_module, with_even_ends
 from shardcheck.inputs.folding import folded
 from shardcheck.inputs.modules import fallback, instructions, original, partitioned, values
 from shardcheck.inputs.modules.instructions import without_sources
-from shardcheck.inputs.modules.module import Module, PartitionedError, read_module, with_even_ends
 from shardcheck.inputs.modules.scaling import scaled_down
 from shardcheck.inputs.workload import Context, Workload
 from shardcheck.protocol.calls import Parsed

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from shardcheck.backends.worker import WorkerLostError
 from shardcheck.errors import HarnessError
-from shardcheck.inputs.modules import meshing
-from shardcheck.inputs.modules.importer import Lacking
-from shardcheck.inputs.modules.module import Module
+from shardcheck.hlo.importing import meshing
+from shardcheck.hlo.importing.importer import Lacking
+from shardcheck.hlo.importing.module import Module
 from shardcheck.inputs.workload import Context
 from shardcheck.protocol import calls
 from shardcheck_oracles import ops

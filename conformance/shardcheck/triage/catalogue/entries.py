@@ -96,6 +96,8 @@ class Record(Struct, frozen=True, omit_defaults=True):
     """Each way in which a compiler was seen to get the reproducer's values wrong."""
     near_misses: tuple[Case, ...] = ()
     """Cases one edit away from the reproducer, which pass where it fails."""
+    releases: tuple[str, ...] = ()
+    """Those of JAX on which the reproducer was seen to fail."""
 
 
 def wrong_values(outcome: Outcome) -> str:
@@ -126,6 +128,7 @@ def reproducer(entry: Entry) -> Case:
     return formats.parse_case(source.read_bytes(), source)
 
 
+@cache
 def record(entry: Entry) -> Record:
     source = _FOLDER / "records" / f"{entry.id}.json"
     return formats.decoded(source.read_bytes(), Record, source) if source.is_file() else Record()

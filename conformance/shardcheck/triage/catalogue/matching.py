@@ -31,9 +31,26 @@ def is_such_a_step(site: Site, classes: Sequence[str], tests: Sequence[str]) -> 
     return all(getattr(steps, name)(site) for name in tests)
 
 
-def culprits(entry: Entry, places: Iterable[Site]) -> frozenset[int]:
-    fitting = (site for site in places if is_such_a_step(site, entry.ops, entry.step))
-    return frozenset(value for site in fitting for value in site.step.results)
+def _may_hold_such_a_step(site: Site, entry: Entry) -> bool:
+    """JAX makes other ops of a library call, and of a step under a transform.
+
+    The entry's message or its condition on the partitioner's input must then tell it apart.
+    """
+    is_call = isinstance(site.op, ops.Library)
+    by_message = entry.distinctive and (is_call or site.batched or steps.differentiated(site))
+    by_condition = entry.condition and entry.cures == ("replicate",) and is_call
+    surroundings = [name for name in entry.step if name in steps.OF_SURROUNDINGS]
+    return bool(by_message or by_condition) and is_such_a_step(site, (), surroundings)
+
+
+def culprits(entry: Entry, places: Iterable[Site], *, widely: bool = False) -> frozenset[int]:
+    return frozenset(
+        value
+        for site in places
+        if is_such_a_step(site, entry.ops, entry.step)
+        or (widely and _may_hold_such_a_step(site, entry))
+        for value in site.step.results
+    )
 
 
 def culprit_steps(entry: Entry, case: Case) -> list[Step]:
@@ -64,14 +81,14 @@ def expected_of(environment: Environment) -> list[Entry]:
 
 
 def suspicions(
-    entries: Iterable[Entry], case: Case, environment: Environment
+    entries: Iterable[Entry], case: Case, environment: Environment, *, widely: bool = False
 ) -> Iterator[Suspicion]:
     """The entries whose kind of step the case has, under settings that let them happen."""
     places, partitioner = sites(case), case.partitioner or environment.partitioner
     for entry in entries:
         has_option = not entry.option or entry.option in dict(case.compiler_options)
         may_happen = has_option and entry.partitioner in (None, partitioner)
-        if may_happen and (values := culprits(entry, places)):
+        if may_happen and (values := culprits(entry, places, widely=widely)):
             yield Suspicion(entry, values)
 
 
@@ -106,3 +123,7 @@ def may_corrupt_memory(case: Case, environment: Environment) -> bool:
     """A precaution, which excuses nothing. So here the versions may decide."""
     risky = [e for e in ENTRIES.values() if e.corrupts and e.was_seen_in(environment.jax)]
     return bool(risky) and any(suspicions(risky, case, environment))
+
+
+def has_returned(finding: Finding, environment: Environment) -> bool:
+    return bool(finding.known and not ENTRIES[finding.known].was_seen_in(environment.jax))

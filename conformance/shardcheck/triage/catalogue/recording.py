@@ -2,8 +2,8 @@
 
 python -m shardcheck.triage.catalogue.recording [--target NAME] [ID...]
 
-An entry with no record gets near misses. Later runs, on other versions and on a target, add the
-wrong values that they see, and drop the near misses that fail there. Where no edit gives a near
+An entry with no record gets near misses. Later runs, on other versions and on a target, add their
+release and the wrong values that they see, and drop the near misses that fail there. Where no edit gives a near
 miss, write one into the record by hand.
 """
 
@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
+from packaging.version import Version
 
 from shardcheck.backends.backend import DEVICES_FOR_REPRODUCERS, Backend
 from shardcheck.backends.checker import Checker
@@ -67,7 +68,8 @@ def _record(entry: Entry, checker: Checker) -> str:
         near_misses = [case for case in near_misses if not checker.judged(case).failed]
     elif is_present:
         near_misses = _near_misses(entry, checker)
-    record = Record(tuple(sorted(values)), tuple(near_misses))
+    releases = {*old.releases, *[checker.environment.jax] * is_present}
+    record = Record(tuple(sorted(values)), tuple(near_misses), tuple(sorted(releases, key=Version)))
     (_FOLDER / f"{entry.id}.json").write_bytes(msgspec.json.encode(record) + b"\n")
     if not is_present:
         return f"NOT REPRODUCED: {outcome.verdict} {outcome.symptom.gist}"

@@ -11,6 +11,17 @@ from shardcheck_oracles.case import Case
 from shardcheck_oracles.infer import case_types
 from shardcheck_oracles.mesh import Mesh, Sharding, SubAxis
 
+OF_SURROUNDINGS = (
+    "partitioned", "partly_manual", "transposed", "differentiated", "batched", "empty",
+    "on_explicit_axes", "on_several_axes", "has_a_unit_axis", "has_partial_sums",
+    "in_shardys_module", "in_nested_shard_maps", "under_checkify",
+)  # fmt: skip
+"""The tests that do not ask what the step's op is."""
+
+
+def under_checkify(site: Site) -> bool:
+    return any(op.name == "checkify" for op in site.within)
+
 
 def partitioned(site: Site) -> bool:
     return site.partitioned

@@ -168,7 +168,7 @@ class Cuts:
         """The endings and beginnings of the last step's body."""
         step = self.program.steps[-1] if self.program.steps else None
         if not step or not isinstance(
-            step.op, ops.ShardMap | ops.Vmap | ops.Derivative | ops.Remat
+            step.op, ops.ShardMap | ops.Vmap | ops.Derivative | ops.Remat | ops.Call
         ):
             return
         (body,) = step.regions

@@ -104,6 +104,17 @@ class Shrinker:
         effort = _effort(self.case)
         return self._first(case for case in map(pruned, candidates) if _effort(case) < effort)
 
+    def isolate(self, suspects: Collection[int]) -> bool:
+        """Tells whether the case is now just one of the suspect steps."""
+        if self.case.law or self._frozen:
+            return False
+        working = [s for s in self.case.program.steps if not isinstance(s.op, ops.Constant)]
+        if len(working) == 1:
+            return True
+        cuts = Cuts(self.case)
+        steps = (step for step in working if not _results_within(step).isdisjoint(suspects))
+        return self._smaller(case for step in steps for case in cuts.isolated(step))
+
     def drop_steps(self, suspects: Collection[int] = ()) -> None:
         """Tries each step by itself, the suspects first, and then smaller cuts."""
         if self.case.law and not self._first(replace(side, law=None) for side in self.case.sides):

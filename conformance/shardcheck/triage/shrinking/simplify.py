@@ -53,6 +53,8 @@ def settings(case: Case) -> Iterator[Case]:
     yield replace(case, mesh=Mesh.over(case.mesh.axes))
     yield replace(case, partitioner=None)
     yield replace(case, repeats=1)
+    if case.execution == "eager":
+        yield replace(case, execution="jit")
     yield replace(case, inputs=tuple(Input(i.type, i.data, i.sharding) for i in case.inputs))
     automatic = tuple(replace(axis, kind="auto") for axis in case.mesh.axes)
     if not case.has_partial_sums:
@@ -174,6 +176,8 @@ def _plainer_ops(op: Any, operand: TensorType | None) -> Iterator[Any]:
         ("reverse", False),
         ("spmd_axes", ()),
         ("unroll", 1),
+        ("closes", False),
+        ("saved", "nothing"),
     ):
         if getattr(op, field, plain) != plain:
             yield replace(op, **{field: plain})

@@ -1,4 +1,4 @@
-"""Has XLA's GPU compiler write down what it does, and reads that."""
+"""Has XLA write down what it does, and reads that."""
 
 import re
 from pathlib import Path
@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from shardcheck_oracles.compiling import COLLECTIVE_PASSES, PARTITIONER, OptionValue
 
+LOWERED = "lowered"
+"""A file that says that JAX has done its part."""
 _CHANGED = re.compile(r'pass_name: "([^"]*)"[^}]*?module_changed: true')
-_STAGE = re.compile(r"\.(\d{4,})\.([^.]*)\.after_([^.]*)\.before_[^.]*\.txt")
+_STAGE = re.compile(r"\.(\d{4,})\.([^.]*)\.after_([^.]*)\.before_([^.]*)\.txt")
 _PARTITIONING = (PARTITIONER, "sharding-remover")
 """For one device, the second takes the place of the first."""
 
@@ -43,7 +45,7 @@ class Dump:
 
     def _final_path(self) -> Path | None:
         # Modules that the compiler makes for itself have later numbers.
-        return min(self.folder.glob("*_gpu_after_optimizations.txt"), default=None)
+        return min(self.folder.glob("*pu_after_optimizations.txt"), default=None)
 
     def final(self) -> str | None:
         """The scheduled module that code is generated from, if the compiler got so far."""
@@ -60,16 +62,39 @@ class Dump:
         path = min(self.folder.glob("*.after_spmd_partitioner.txt"), default=None)
         return [Stage(PARTITIONER, path.read_text())] if path else []
 
+    def _files_by_pass(self) -> list[tuple[Path, re.Match[str]]]:
+        """Those of the first module, in order."""
+        first = self._first_path()
+        paths = self.folder.glob(f"{first.name.partition('.')[0]}.*") if first else ()
+        named = ((path, found) for path in paths if (found := _STAGE.search(path.name)))
+        return sorted(named, key=lambda pair: int(pair[1][1]))
+
+    def _first_path(self) -> Path | None:
+        return min(self.folder.glob("*.before_optimizations.txt"), default=None)
+
+    def first(self) -> str | None:
+        """The module as XLA got it, if it did."""
+        path = self._first_path()
+        return path.read_text() if path else None
+
+    def last_passes(self) -> tuple[str, str] | None:
+        """The last pass that ended, and the one that came next."""
+        files = self._files_by_pass()
+        return (files[-1][1][3], files[-1][1][4]) if files else None
+
+    def both_halves(self) -> tuple[list[Stage], list[Stage]]:
+        """Each form of the whole program, and then each form of one device's."""
+        stages = []
+        for path, named in self._files_by_pass():
+            _, pipeline, after, _ = named.groups()
+            name = f"the start of {pipeline}" if after == "pipeline-start" else after
+            stages.append(Stage(name, path.read_text()))
+        first = next((n for n, each in enumerate(stages) if each.compiler_pass in _PARTITIONING), 0)
+        final = self.final()
+        return stages[:first], stages[first:] + (
+            [Stage("buffer-assignment", final)] if final else []
+        )
+
     def stages(self) -> list[Stage]:
         """Each form that the program for one device took, from the partitioner's to the last."""
-        final = self._final_path()
-        assert final
-        found: dict[int, Stage] = {}
-        for path in self.folder.glob(f"{final.name.partition('.')[0]}.*"):
-            if named := _STAGE.search(path.name):
-                number, pipeline, after = named.groups()
-                name = f"the start of {pipeline}" if after == "pipeline-start" else after
-                found[int(number)] = Stage(name, path.read_text())
-        stages = [found[number] for number in sorted(found)]
-        first = next((n for n, each in enumerate(stages) if each.compiler_pass in _PARTITIONING), 0)
-        return [*stages[first:], Stage("buffer-assignment", final.read_text())]
+        return self.both_halves()[1]

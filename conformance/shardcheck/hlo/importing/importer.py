@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from shardcheck.errors import UsageError
 from shardcheck.hlo import attributes
+from shardcheck.hlo.importing import sorting
 from shardcheck.hlo.reader import Body, Held, ModuleReader
 from shardcheck.hlo.shardings import (
     MANUAL,
@@ -18,7 +19,6 @@ from shardcheck.hlo.shardings import (
     shardy_shardings,
 )
 from shardcheck.hlo.text import Instruction, UnreadableError
-from shardcheck.inputs.modules import sorting
 from shardcheck_oracles import bounds, ops
 from shardcheck_oracles.data import Scattered
 from shardcheck_oracles.infer import MAX_NESTING

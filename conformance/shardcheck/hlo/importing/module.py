@@ -6,9 +6,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from shardcheck.errors import UsageError
+from shardcheck.hlo.importing import meshing
+from shardcheck.hlo.importing.importer import Importer, has_global_collectives
 from shardcheck.hlo.text import UnreadableError
-from shardcheck.inputs.modules import meshing
-from shardcheck.inputs.modules.importer import Importer, has_global_collectives
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case, Input
 from shardcheck_oracles.data import Counting

@@ -1,0 +1,113 @@
+"""Tells a deliberate refusal from an internal error, and both from a mistake of our own."""
+
+import dis
+import re
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from types import FrameType
+
+import jax
+
+from shardcheck.platforms.refusals import LISTED
+from shardcheck.simulation.machine import SimulatorError
+from shardcheck_oracles import ops
+from shardcheck_oracles.case import Case
+from shardcheck_oracles.outcome import Failure
+from shardcheck_oracles.scope import SUITES
+
+SOURCE_NAME = "<case>"
+_OWN_CODE = (SOURCE_NAME, str(Path(__file__).parents[1]))
+_LONGEST_MESSAGE = 2000
+_NO_SUCH_OPTION = "INVALID_ARGUMENT: No such compile option"
+_REFUSALS = (NotImplementedError, ValueError, TypeError, RuntimeError)
+_RULE = re.compile(
+    r"\w+_(transpose|batch|batching|batcher|jvp)(_rule|_fancy|_lhs|_rhs)?|\w+_error_check"
+)
+_DISAGREEMENT = re.compile(
+    r"same shardings?|incompatible shardings|must be equal|should be sharded the same"
+)
+
+Retried = Iterable[tuple[str, Exception]]
+"""Each op that raised something on explicit axes, and that was then tried on automatic ones."""
+
+
+def _frames(error: Exception) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+
+
+def _message(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".strip()[:_LONGEST_MESSAGE]
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_OWN_CODE)
+
+
+def _internal(error: Exception) -> Failure:
+    """Named after the function that raised it, and the transform's rule that called that."""
+    *callers, raiser = (frame.f_code.co_name for frame in _frames(error))
+    rules = [f", under {name}" for name in callers if _RULE.fullmatch(name)]
+    details = "".join(traceback.format_exception(error, limit=-4))
+    summary = " ".join(str(error).split())[:300]
+    return Failure(
+        "error", f"{type(error).__name__} in {raiser}{''.join(rules[-1:])}\n{summary}\n{details}"
+    )
+
+
+def failure_of(error: Exception) -> Failure:
+    frame, message = _frames(error)[-1], _message(error)
+    if isinstance(error, MemoryError):
+        return Failure("harness", "the worker ran out of memory")
+    if isinstance(error, SimulatorError):
+        return error.failure
+    if isinstance(error, jax.errors.JaxRuntimeError):
+        text = str(error)[:_LONGEST_MESSAGE]
+        refused = text.startswith(("UNIMPLEMENTED", "RESOURCE_EXHAUSTED", _NO_SUCH_OPTION))
+        return Failure("unsupported", " ".join(text.split())) if refused else Failure("error", text)
+    if type(error).__name__ == "MLIRError" or "verifier errors" in message:
+        return Failure("error", " ".join(message.splitlines()[:3]) + "\n" + message)
+    raised = dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("RAISE_VARARGS", "RERAISE")
+    deliberate = isinstance(error, _REFUSALS) or type(error).__module__.startswith("jax")
+    if raised and deliberate and (isinstance(error, NotImplementedError) or not _is_ours(frame)):
+        return Failure("unsupported", message)
+    if _is_ours(frame):
+        return Failure("harness", "".join(traceback.format_exception(error, limit=-4)))
+    return _internal(error)
+
+
+def _is_expected(error: Exception, *, retried: bool) -> bool:
+    message = _message(error)
+    return isinstance(error, NotImplementedError) or any(
+        re.match(listed.message, message, re.DOTALL)
+        for listed in LISTED.values()
+        if retried or not listed.retried
+    )
+
+
+def _has_one_operand(name: str, case: Case) -> bool:
+    steps = [step for step in case.program.walk() if step.op.name == name]
+    return all(isinstance(step.op, ops.Library) and len(step.operands) == 1 for step in steps)
+
+
+def of_case(case: Case, retried: Retried, error: Exception | None = None) -> Failure | None:
+    """A generated program is valid, so JAX may refuse to trace it only for a reason that is listed.
+
+    A function of one array cannot blame its caller for shardings that disagree.
+    """
+    if case.suite not in SUITES:
+        return failure_of(error) if error else None
+    for name, refusal in retried:
+        contradicts = _DISAGREEMENT.search(str(refusal)) and _has_one_operand(name, case)
+        if contradicts or not _is_expected(refusal, retried=True):
+            return failure_of(refusal) if _is_ours(_frames(refusal)[-1]) else _internal(refusal)
+    if error is None:
+        return None
+    failure = failure_of(error)
+    in_program = any(
+        (frame.f_code.co_filename, frame.f_code.co_name) == (SOURCE_NAME, "program")
+        for frame in _frames(error)
+    )
+    is_from_python = not isinstance(error, jax.errors.JaxRuntimeError)
+    is_refusal = failure.verdict == "unsupported" and in_program and is_from_python
+    return _internal(error) if is_refusal and not _is_expected(error, retried=False) else failure

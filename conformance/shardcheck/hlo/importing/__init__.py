@@ -1,0 +1,1 @@
+"""Reads a module that has not been partitioned into a case."""

@@ -1,0 +1,279 @@
+"""Calls of `jax.numpy` and `jax.nn`, with arguments that suit the value."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from shardcheck_generators.builder import Builder, Node
+from shardcheck_generators.steps.recipe import Draw, Recipe, new_size
+from shardcheck_oracles import ops
+from shardcheck_oracles.data import Stored
+from shardcheck_oracles.library import FUNCTIONS, networks
+from shardcheck_oracles.tensor import Ints, Kind, TensorType
+
+Keyword = bool | int | str | Ints
+_MOST_ELEMENTS, _MOST_RANK = 600, 4
+_TAME = 6
+"""A bound on the inputs under which no exponential overflows, and sums of products are exact."""
+
+
+def called(b: Builder, function: str, *operands: Node, **keywords: Keyword) -> list[Node]:
+    kind = FUNCTIONS[function].kind
+    results = b.add_many(ops.Library(function, tuple(keywords.items())), *operands)
+    if kind == "moves":
+        return results
+    b.draft.specials, b.draft.bound = False, min(b.draft.bound, _TAME)
+    if kind == "polynomial":
+        first, last = operands[0], operands[-1]
+        return [b.multiplied(each, first, last, first.type.size) for each in results]
+    return results if kind == "exact" else list(map(b.rounded, results))
+
+
+def _axis(b: Builder, x: Node, added: int = 0) -> int:
+    """Counted from either end."""
+    return b.choose.integer(-x.rank - added, x.rank + added - 1)
+
+
+def _indices(b: Builder, shape: Ints, size: int) -> Node:
+    return b.ranged(TensorType("s32", shape), -size * b.choose.chance(0.3), size - 1)
+
+
+def given(b: Builder, values: list[int]) -> Node:
+    return b.fresh(TensorType("s32", (len(values),)), Stored.of(np.array(values, np.int32)))
+
+
+def _another(b: Builder, type_: TensorType) -> Node:
+    return b.fresh(type_) if b.linear else b.operand(type_)
+
+
+def _span(b: Builder, size: int) -> Ints:
+    """Start, stop and step, as Python takes them."""
+    first = b.choose.below(size)
+    step, count = b.choose.pick((1, -1, 2, -2, 3)), b.choose.integer(1, size)
+    stop = first + step * count
+    return first - size * b.choose.chance(0.3), stop if stop >= 0 else -size - 1, step
+
+
+def rearrange(b: Builder, x: Node) -> list[Node]:
+    choose, axis = b.choose, _axis(b, x)
+    size = x.shape[axis]
+    options: dict[str, Callable[[], dict[str, Keyword]]] = {
+        "jnp.flip": lambda: {"axis": axis},
+        "jnp.expand_dims": lambda: {"axis": _axis(b, x, 1)},
+        "jnp.ravel": dict,
+        "jnp.roll": lambda: {"shift": choose.integer(-size - 1, size + 1), "axis": axis},
+        "jnp.repeat": lambda: {"repeats": choose.integer(1, 3), "axis": axis},
+        "jnp.tile": lambda: {"reps": tuple(choose.integer(1, 2) for _ in x.shape)},
+        "jnp.pad": lambda: {
+            "pad_width": (choose.below(3), choose.below(3)),
+            "mode": choose.pick(("constant", "edge", "reflect", "symmetric", "wrap")),
+        },
+        "jnp.moveaxis": lambda: {"source": axis, "destination": _axis(b, x)},
+        "jnp.array_split": lambda: {
+            "indices_or_sections": choose.integer(1, min(size, 3)),
+            "axis": axis,
+        },
+        "jnp.broadcast_to": lambda: {"shape": (new_size(b, 1, 4), *x.shape)},
+        "jnp.fft.fftshift": lambda: {"axes": axis},
+        "x[a:b:c]": lambda: {"axis": axis % x.rank, "span": _span(b, size)},
+    }
+    if size == 1:
+        options["jnp.squeeze"] = lambda: {"axis": axis}
+    else:
+        options["jnp.delete"] = lambda: {"obj": choose.below(size), "axis": axis}
+    if size <= _MOST_RANK:
+        options["jnp.unstack"] = lambda: {"axis": axis}
+    if x.rank == 2 or x.shape == (min(size, 16),):
+        options["jnp.diag"] = dict
+    name = choose.pick(list(options))
+    return called(b, name, x, **options[name]())
+
+
+def of_matrices(b: Builder, x: Node) -> list[Node]:
+    choose = b.choose
+    first, second = choose.shuffled(range(x.rank))[:2]
+    name = choose.pick(("tril", "triu", "fliplr", "rot90", "diagonal", "trace"))
+    offset = choose.integer(1 - x.shape[first], x.shape[second] - 1)
+    diagonal: dict[str, Keyword] = {"offset": offset, "axis1": first, "axis2": second}
+    keywords: dict[str, dict[str, Keyword]] = {
+        "fliplr": {},
+        "rot90": {"k": choose.integer(1, 3), "axes": (first, second)},
+        "diagonal": diagonal,
+        "trace": diagonal,
+    }
+    return called(b, f"jnp.{name}", x, **keywords.get(name, {"k": choose.integer(-1, 1)}))
+
+
+def join(b: Builder, x: Node) -> list[Node]:
+    name = b.choose.pick(("stack", "concatenate", "where", "add"))
+    if name in ("stack", "concatenate"):
+        axis = _axis(b, x, name == "stack")
+        return called(b, f"jnp.{name}", x, b.operand(x.type), axis=axis)
+    kept = x.shape[b.choose.below(x.rank) :]
+    other = x.type.shaped(1 if b.choose.chance(0.3) else size for size in kept)
+    mask = [b.fresh(x.type.typed("bool"))] if name == "where" else []
+    return called(b, f"jnp.{name}", x, b.operand(other), *mask)
+
+
+def index(b: Builder, x: Node) -> list[Node]:
+    choose, axis = b.choose, b.choose.below(x.rank)
+    size, count = x.shape[axis], new_size(b, 1, 8)
+    name = choose.pick(("jnp.take", "x[i]", "jnp.take_along_axis", "x[i, j]")[: 3 + (x.rank > 1)])
+    if name == "x[i, j]":
+        return called(b, name, x, *(_indices(b, (count,), n) for n in x.shape[:2]))
+    shape = choose.pick(((count,), (count, new_size(b, 1, 4)), ()))
+    if name == "jnp.take_along_axis":
+        shape = x.type.resized(axis, count).shape
+    return called(b, name, x, _indices(b, shape, size), axis=axis)
+
+
+def update(b: Builder, x: Node) -> list[Node]:
+    choose, axis = b.choose, b.choose.below(x.rank)
+    size = x.shape[axis]
+    names = ("x.at[a:b:c].set", "x.at[i].set", "jax.ops.segment_sum", "x.at[i].add", "x.at[i].max")
+    name = choose.pick(names[:-1] if b.linear else names)
+    if name == "jax.ops.segment_sum":
+        count = new_size(b, 1, 8)
+        segments = b.ranged(TensorType("s32", x.shape[:1]), 0, count - 1)
+        return called(b, name, x, segments, num_segments=count)
+    if name == "x.at[a:b:c].set":
+        span = _span(b, size)
+        new = b.operand(x.type.resized(axis, len(range(size)[slice(*span)])))
+        return called(b, name, x, new, axis=axis, span=span)
+    if name == "x.at[i].set":
+        places = given(b, list(choose.some(range(size))))
+    else:
+        places = _indices(b, (new_size(b, 1, 8),), size)
+    return called(b, name, x, b.operand(x.type.resized(axis, places.shape[0])), places, axis=axis)
+
+
+def _along_an_axis(*names: str) -> Draw:
+    def along_an_axis(b: Builder, x: Node) -> list[Node]:
+        name, axis = b.choose.pick(names), _axis(b, x)
+        wanted = FUNCTIONS[name].keywords.split()
+        # These need two elements, or an even number of them.
+        if name in ("jnp.diff", "jnp.gradient", "jax.nn.glu") and x.shape[axis] % 2:
+            x = b.add(ops.Concatenate(axis % x.rank), x, b.operand(x.type), sharding=False)
+        offered = {"axis": axis, "keepdims": b.choose.chance(0.3), "stable": True}
+        return called(b, name, x, **{key: offered[key] for key in wanted})
+
+    return along_an_axis
+
+
+def product(b: Builder, x: Node) -> list[Node]:
+    choose, width = b.choose, new_size(b, 1, 4)
+    names = ["matmul", "einsum", "einsum", "tensordot", "vdot"]
+    names += ["outer", "kron"] * (x.type.size <= 32)
+    name = choose.pick(
+        names + ["convolve", "correlate"] * 2 * (x.rank == 1 and x.type.traits.rounds)
+    )
+    keywords: dict[str, Keyword] = {}
+    shape: Ints = (*x.shape[:-2], x.shape[-1], width)
+    if name == "einsum":
+        own = "abcd"[: x.rank]
+        sizes = dict(zip(own, x.shape, strict=True), z=width)
+        other = "".join(choose.shuffled([*choose.some(own), "z"]))
+        kept = "".join(choose.shuffled(choose.subset(sizes, 0.6)))
+        shape, keywords = (
+            tuple(map(sizes.__getitem__, other)),
+            {"subscripts": f"{own},{other}->{kept}"},
+        )
+    elif name == "tensordot":
+        count = choose.integer(1, x.rank)
+        shape, keywords = (*x.shape[-count:], width), {"axes": count}
+    elif name in ("convolve", "correlate"):
+        shape = (min(width, x.shape[0]),)
+        keywords = {"mode": choose.pick(("full", "same", "valid"))}
+    elif name != "matmul":
+        shape = x.shape if name == "vdot" else (width,)
+    return called(b, f"jnp.{name}", x, _another(b, x.type.shaped(shape)), **keywords)
+
+
+def ragged_dot(b: Builder, x: Node) -> list[Node]:
+    rows = b.add(ops.Reshape((x.type.size // x.shape[-1], x.shape[-1])), x) if x.rank != 2 else x
+    groups = new_size(b, 1, 4)
+    ends = sorted(b.choose.integer(0, rows.shape[0]) for _ in range(groups))
+    experts = _another(b, x.type.shaped((groups, x.shape[-1], new_size(b, 1, 4))))
+    return called(b, "lax.ragged_dot", rows, experts, given(b, np.diff([0, *ends]).tolist()))
+
+
+def activation(b: Builder, x: Node) -> list[Node]:
+    names = [f"jax.nn.{name}" for name in networks.ACTIVATIONS] + ["jnp.arctan", "jnp.arcsinh"]
+    names += ["jnp.square", "jnp.exp2", "jnp.sinh", "jnp.cosh"] * x.exact
+    if b.choose.chance(0.1):
+        return called(b, "jnp.logaddexp", x, b.operand(x.type))
+    return called(b, b.choose.pick(names), x)
+
+
+def attention(b: Builder, x: Node) -> list[Node]:
+    shape = (*[1] * (4 - x.rank), *x.shape)
+    queries = b.add(ops.Reshape((shape[1], shape[2], shape[0], shape[3])), x)
+    others = (b.operand(queries.type) for _ in "kv")
+    name = "jax.nn.dot_product_attention"
+    return called(b, name, queries, *others, is_causal=b.choose.chance(0.5))
+
+
+def search(b: Builder, x: Node) -> list[Node]:
+    choose, count = b.choose, new_size(b, 1, 8)
+    name = choose.pick(("isin", "searchsorted", "flatnonzero", "unique", "bincount", "one_hot"))
+    if name == "one_hot":
+        labels = b.ranged(x.type.typed("s32"), 0, count)
+        return called(b, "jax.nn.one_hot", labels, num_classes=count, axis=_axis(b, x, 1))
+    if name == "bincount":
+        counted = b.ranged(TensorType("s32", (x.type.size,)), 0, count)
+        return called(b, "jnp.bincount", counted, length=count)
+    if name in ("flatnonzero", "unique"):
+        return called(b, f"jnp.{name}", x, size=count)
+    few = b.operand(x.type.shaped((count,)))
+    if name == "isin":
+        return called(b, "jnp.isin", x, few)
+    return called(b, "jnp.searchsorted", few, x, side=choose.pick(("left", "right")))
+
+
+def callback(b: Builder, x: Node) -> Node:
+    result = b.add(ops.Callback(b.choose.chance(0.3) and not b.depth), x)
+    return replace(result, varying=frozenset(b.mesh.named("manual")))
+
+
+def suits(b: Builder, x: Node) -> bool:
+    """JAX and NumPy promote other types in different ways."""
+    is_small = x.type.size <= _MOST_ELEMENTS and x.rank <= _MOST_RANK
+    return is_small and x.type.dtype in ("f32", "s32")
+
+
+def runs_python(b: Builder, x: Node) -> bool:
+    is_partly_manual = b.mesh.named("manual") and len(b.mesh.named("manual")) < len(b.mesh.axes)
+    return suits(b, x) and b.draft.target.runs_code and not is_partly_manual
+
+
+_NUMBERS: tuple[Kind, ...] = ("float", "signed")
+_SUMS = _along_an_axis("jnp.sum", "jnp.nansum", "jnp.cumsum", "jnp.diff")
+_GENTLE = _along_an_axis(
+    "jnp.max", "jnp.min", "jnp.sort", "jnp.mean", "jnp.gradient",
+    "jax.nn.softmax", "jax.nn.log_softmax", "jax.nn.logsumexp",
+)  # fmt: skip
+_STEEP = _along_an_axis("jnp.var", "jnp.ptp", "jax.nn.glu")
+# JAX's derivative of a root of zero is NaN, and a median has ties that a difference cannot see.
+_SINGULAR = _along_an_axis("jnp.std", "jnp.linalg.norm", "jnp.median")
+_COUNTS = _along_an_axis(
+    "jnp.argmax", "jnp.argmin", "jnp.argsort", "jnp.count_nonzero", "jnp.any", "jnp.all"
+)
+RECIPES = (
+    Recipe(rearrange, 5, _NUMBERS, 1, linear=True, continuous=True, when=suits),
+    Recipe(of_matrices, 1.5, _NUMBERS, 2, linear=True, when=suits),
+    Recipe(join, 1.5, _NUMBERS, 1, linear=True, when=suits),
+    Recipe(index, 2.5, _NUMBERS, 1, linear=True, continuous=True, when=suits),
+    Recipe(update, 2.5, _NUMBERS, 1, linear=True, when=suits),
+    Recipe(_SUMS, 1.5, _NUMBERS, 1, linear=True, when=suits),
+    Recipe(_GENTLE, 2.5, ("float",), 1, continuous=True, when=suits, bends=True),
+    Recipe(_STEEP, 0.8, ("float",), 1, when=suits, bends=True),
+    Recipe(_SINGULAR, 0.8, ("float",), 1, when=suits),
+    Recipe(_COUNTS, 1.2, _NUMBERS, 1, when=suits),
+    Recipe(product, 2.5, _NUMBERS, 1, linear=True, when=suits),
+    Recipe(ragged_dot, 0.8, ("float",), 1, linear=True, when=suits),
+    Recipe(activation, 2, ("float",), continuous=True, when=suits, bends=True),
+    Recipe(attention, 0.4, ("float",), 1, when=suits, bends=True),
+    Recipe(search, 1.2, _NUMBERS, 1, when=suits),
+)
+CALLBACK = Recipe(callback, 1, _NUMBERS, 1, continuous=True, when=runs_python)

@@ -1,0 +1,59 @@
+"""Calls of `jax.random`, with typed keys."""
+
+from dataclasses import replace
+
+from shardcheck_generators.builder import Builder, Node
+from shardcheck_generators.steps import library
+from shardcheck_generators.steps.recipe import Recipe, new_size
+from shardcheck_oracles import ops
+from shardcheck_oracles.mesh import Sharding
+from shardcheck_oracles.tensor import TensorType
+
+
+def _keys(b: Builder, *shape: int) -> Node:
+    """JAX does not split the words of a key."""
+    sharding = Sharding((*b.even_sharding(shape).dims, ()))
+    return b.ranged(TensorType("u32", (*shape, 2)), 0, 2**32 - 1, sharding)
+
+
+def sample(b: Builder, x: Node) -> list[Node]:
+    """Noise or dropout, which is how a model meets a sampler."""
+    name = b.choose.pick(("uniform", "normal", "exponential", "bernoulli", "randint"))
+    limits = {"minval": -3, "maxval": b.choose.integer(1, 9)} if name == "randint" else {}
+    (drawn,) = library.called(b, f"jax.random.{name}", _keys(b), shape=x.shape, **limits)
+    drawn = replace(drawn, scale=9, degree=0, exact=not drawn.type.traits.rounds)
+    if name == "bernoulli":
+        return [b.add(ops.Select(), drawn, x, b.constant(x.type.dtype, 0, x.shape))]
+    return [b.plus(x, drawn) if drawn.type == x.type else drawn]
+
+
+def shuffle(b: Builder, x: Node) -> list[Node]:
+    (result,) = library.called(
+        b, "jax.random.permutation", x, _keys(b), axis=b.choose.below(x.rank)
+    )
+    return [replace(x, number=result.number, varying=result.varying, sharding=result.sharding)]
+
+
+def keys(b: Builder, x: Node) -> list[Node]:
+    count, width = new_size(b, 1, 8), new_size(b, 1, 4)
+    match b.choose.below(4):
+        case 0:
+            return library.called(b, "jax.random.split", _keys(b), shape=x.shape[:2])
+        case 1:
+            numbers = b.ranged(TensorType("u32", (count,)), 0, 99)
+            return library.called(b, "jax.random.fold_in", _keys(b), numbers)
+        case 2:
+            return library.called(b, "moves of keys", _keys(b, count, width))
+    (drawn,) = library.called(b, "vmap(jax.random.uniform)", _keys(b, count), shape=(width,))
+    return [replace(drawn, scale=1, degree=0, exact=False)]
+
+
+def _suits(b: Builder, x: Node) -> bool:
+    return library.suits(b, x) and "u32" in b.draft.target.dtypes
+
+
+RECIPES = (
+    Recipe(sample, 1.2, least_rank=1, continuous=True, when=_suits),
+    Recipe(shuffle, 0.4, least_rank=1, linear=True, continuous=True, when=_suits),
+    Recipe(keys, 0.8, least_rank=1, when=_suits),
+)
