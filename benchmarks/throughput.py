@@ -73,7 +73,7 @@ def main(options, count=50_000, sample=50):
     def limited(jobs):
         nonlocal drawn
         for job in jobs:
-            for case in [job] if isinstance(job, Case) else [each.case for each in job]:
+            for case in [job] if isinstance(job, Case) else [c for each in job for c in each.cases]:
                 if drawn % sample == 0:
                     kept.append(formats.case_text(case))
                 if (drawn := drawn + 1) % (count // 5) == 0:

@@ -10,7 +10,7 @@ from shardcheck_oracles.infer import case_types
 from shardcheck_oracles.mesh import Sharding
 
 
-def is_left_to_the_partitioner(case: Case) -> bool:
+def _is_left_to_the_partitioner(case: Case) -> bool:
     """On explicit axes, shardings are types. A `shard_map` over all axes fixes them too."""
     return not case.mesh.named("explicit") and not all(
         isinstance(step.op, ops.ShardMap) and len(step.op.axes) == len(case.mesh.axes)
@@ -18,7 +18,7 @@ def is_left_to_the_partitioner(case: Case) -> bool:
     )
 
 
-def resharded(choose: Choices, case: Case) -> Case:
+def _resharded(choose: Choices, case: Case) -> Case:
     types, mesh = case_types(case), case.mesh
 
     def another(value: int, old: Sharding) -> Sharding:
@@ -30,3 +30,9 @@ def resharded(choose: Choices, case: Case) -> Case:
     inputs = tuple(replace(each, sharding=another(value, each.sharding)) for value, each in pairs)
     outputs = tuple(map(another, case.program.returns, case.outputs, strict=True))
     return replace(case, inputs=inputs, outputs=outputs)
+
+
+def variants(choose: Choices, case: Case, count: int) -> tuple[Case, ...]:
+    """Up to this many, all different."""
+    drawn = (_resharded(choose, case) for _ in range(count * _is_left_to_the_partitioner(case)))
+    return tuple(each for each in dict.fromkeys(drawn) if each != case)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from shardcheck_generators import basics, resharding, topics, tunings
+from shardcheck_generators import basics, topics, tunings
 from shardcheck_generators.choices import Choices
 from shardcheck_generators.target import Target
 from shardcheck_oracles import coverage
@@ -28,7 +28,6 @@ _NOT_ON_CPU = ("pbroadcast", "ragged_all_to_all")
 _CORPUS_SIZE = 4000
 _MUTATING = 0.5
 _BATCH, _MUTANT_SHARE = 48, 1 / 6
-_VARIANTS = 5
 _ENTRIES_PER_PASS = 2
 _TRAINING_ON_A_TARGET = 3
 _LARGE_MESH = 64
@@ -50,6 +49,12 @@ class Candidate(NamedTuple):
     case: Case
     entry: Entry | None
     """None where it was made some other way, and cannot be varied."""
+    variants: tuple[Case, ...] = ()
+    """The same program under other shardings, which costs no tracing, lowering or oracle."""
+
+    @property
+    def cases(self) -> tuple[Case, ...]:
+        return (self.case, *self.variants)
 
 
 class Explorer:
@@ -133,11 +138,7 @@ class Explorer:
             fixed_mesh=mesh,
             compiler_options=(),
         )
-        # Only on such meshes can model blocks have `reduced` weights, so they get more turns there.
-        typed = len(mesh.named("explicit")) == len(mesh.axes) > 1
         pairs = zip(self._topics, self._shares, strict=True)
-        shares = [share * (10 if typed and "blocks" in t.name else 1) for t, share in pairs]
-        pairs = zip(self._topics, shares, strict=True)
         shares = [share * (1 + 2 * self._passes_reached_by(t.name)) for t, share in pairs]
         count = _BATCH if mesh.size <= _LARGE_MESH else _BATCH // 4
         batch = [
@@ -146,7 +147,6 @@ class Explorer:
             else self._build(topic.name, target, wide, ())
             for index, topic in enumerate(self.random.choices(self._topics, shares, k=count))
         ]
-        batch = [each for candidate in batch for each in self._with_variants(candidate)]
         accepted = self.target.compiler_options
         options = tunings.for_pack(choose, accepted, self._urgency(), self.failures_by_option)
         worn = parent and any(self.failures_by_option[name] for name, _ in parent.options)
@@ -154,20 +154,13 @@ class Explorer:
             options = tuple(each for each in parent.options if each in accepted)
         batch = [
             Candidate(case.with_options(options), entry and replace(entry, options=options))
-            for case, entry in batch
+            for case, entry, _ in batch
         ]
         if self.target.partitioners and choose.chance(0.2):
             other = choose.pick(self.target.partitioners)
             plain = (c for c in batch if not c.case.has_partial_sums)
             batch = [c._replace(case=replace(c.case, partitioner=other)) for c in plain]
         return batch
-
-    def _with_variants(self, candidate: Candidate) -> list[Candidate]:
-        """A variant costs no tracing, no lowering, and nothing of the oracle."""
-        case, choose = candidate.case, Choices(self.random.randrange)
-        count = _VARIANTS if resharding.is_left_to_the_partitioner(case) else 0
-        variants = dict.fromkeys(resharding.resharded(choose, case) for _ in range(count))
-        return [candidate, *(Candidate(each, None) for each in variants if each != case)]
 
     def reward(self, candidate: Candidate, witnesses: Sequence[Witness]) -> None:
         new = coverage.features(coverage.uses(candidate.case), witnesses) - self.seen

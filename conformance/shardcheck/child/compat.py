@@ -43,7 +43,11 @@ def assemble(shape: tuple[int, ...], sharding: Any, parts: list[Any]) -> Any:
         return array.UnreducedArray(
             jax.core.ShapedArray(shape, stack.dtype, sharding=abstract), stack
         )
-    pairs = zip(parts, mesh.devices.flat, strict=True)
+    return from_parts(shape, sharding, parts)
+
+
+def from_parts(shape: tuple[int, ...], sharding: Any, parts: list[Any]) -> Any:
+    pairs = zip(parts, sharding.mesh.devices.flat, strict=True)
     placed = [jax.device_put(part, d) for part, d in pairs if d in sharding.addressable_devices]
     return jax.make_array_from_single_device_arrays(shape, sharding, placed)
 

@@ -14,7 +14,7 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from shardcheck.child.compat import assemble, buffers, call, dimensions
+from shardcheck.child.compat import assemble, buffers, call, dimensions, from_parts
 
 Log = list[tuple[Any, Any]]
 """Collects the input and the executable of each compilation."""
@@ -37,11 +37,13 @@ def parts_of(value: Any, sharding: Any) -> list[Any]:
     return [value[(*windows[device], ...)] for device in mesh.devices.flat]
 
 
+def put_addends(stack: Any, sharding: Any) -> Any:
+    return assemble(stack.shape[1:], sharding, parts_of(stack, sharding))
+
+
 def put(value: Any, sharding: Any, how: str = "device_put") -> Any:
-    if sharding.spec.unreduced:
-        return assemble(value.shape[1:], sharding, parts_of(value, sharding))
     if how == "shards":
-        return assemble(value.shape, sharding, parts_of(value, sharding))
+        return from_parts(value.shape, sharding, parts_of(value, sharding))
     if how == "callback" or not sharding.is_fully_addressable:
         return jax.make_array_from_callback(value.shape, sharding, lambda i: value[(*i, ...)])
     return jax.device_put(value, sharding)

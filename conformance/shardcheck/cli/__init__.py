@@ -7,7 +7,7 @@ import traceback
 
 import click
 
-from shardcheck.cli import checking, faults, qualifying, reporting, running, selftest
+from shardcheck.cli import checking, faults, qualifying, reach, reporting, running, selftest
 from shardcheck.errors import HarnessError, ResetError, UsageError
 
 
@@ -35,6 +35,7 @@ for command in (
     qualifying.profile,
     reporting.diff,
     reporting.report,
+    reach.reach,
     selftest.selftest,
     faults.faults,
 ):

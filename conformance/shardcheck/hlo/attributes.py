@@ -170,6 +170,10 @@ _READERS: dict[str, Callable[[Instruction], ops.AnyPlainOp | None]] = {
 }
 
 
+def is_elementwise(opcode: str) -> bool:
+    return opcode in (*_ELEMENTWISE, "compare", "convert")
+
+
 def plain_op(i: Instruction) -> ops.AnyPlainOp | None:
     """The op of an instruction that is exactly one step."""
     reader = _READERS.get(i.opcode)

@@ -31,10 +31,10 @@ from shardcheck_oracles.rewrite import joined
 from shardcheck_oracles.run import Finding
 from shardcheck_oracles.scope import SUITES
 
-_SAMPLE_PERIOD = 500
+_SAMPLE_PERIOD = 1000
 """Of this many screened cases one is also run, and so is one case of `run`'s own stream."""
 
-_PACK_SECONDS = 8.0
+_PACK_SECONDS, _PACKED_AT_ONCE = 8.0, 16
 _UNPACKED, _UNPACKED_CASES = topics.in_suites(("identities", "propagation")), 4
 """Cases that cannot share a compilation, and how many of them each period has."""
 
@@ -115,9 +115,12 @@ class Hunt:
             while drawn < _SAMPLE_PERIOD:
                 with self._lock:
                     batch = [each for each in self.explorer.batch() if is_affordable(each.case)]
-                    packs = self.packer.packs(batch)
-                drawn += len(batch)
-                yield from packs
+                # What the packer learns from one part, it can use for the next.
+                for part in itertools.batched(batch, _PACKED_AT_ONCE, strict=False):
+                    with self._lock:
+                        packs = self.packer.packs(part)
+                    drawn += sum(len(_cases(pack)) for pack in packs)
+                    yield from packs
 
     def _do(self, station: _Station, job: Job) -> None:
         if isinstance(job, Case):
@@ -135,13 +138,20 @@ class Hunt:
             if unread := next(filter(_was_not_simulated, found), None):
                 return unread
             self._note_passes(station, pack, _passes(found))
-            for candidate, outcome in zip(pack, found, strict=True):
+            for candidate, outcome in zip(_singly(pack), found, strict=True):
                 findings = self._screened(station, candidate, outcome)
                 if outcome.failed:
                     confirmations.append((candidate.case, findings))
             return None
 
         def blame(candidate: Candidate, failure: Outcome) -> None:
+            """One variant that spoils a pack is enough. Those after it are not tried."""
+            left = _singly([candidate])
+            while len(left) > 1:
+                half = left[: len(left) // 2]
+                own = screen(half)
+                left, failure = (half, own) if own else (left[len(half) :], failure)
+            candidate = left[0]
             findings = self._confirm(station, candidate.case, failure)
             if failure.failed:
                 confirmations.append((candidate.case, findings))
@@ -165,7 +175,7 @@ class Hunt:
     ) -> None:
         """A pack's failures share the time that it took after its first screen."""
         with self._lock:
-            self._first_screens += len(pack)
+            self._first_screens += len(_cases(pack))
             self._seconds_of_first_screens += first_seconds
             rate = self._first_screens / self._seconds_of_first_screens
             for case, findings in failures:
@@ -173,7 +183,7 @@ class Hunt:
                 self.packer.met(case, findings, screens)
 
     def _outcomes(self, station: _Station, pack: Sequence[Candidate]) -> list[Outcome] | Outcome:
-        cases = [station.checker.with_given_options(candidate.case) for candidate in pack]
+        cases = list(map(station.checker.with_given_options, _cases(pack)))
         return station.screener.screen(cases, self._patience)
 
     def _note_passes(self, station: _Station, pack: list[Candidate], passes: set[str]) -> None:
@@ -199,30 +209,36 @@ class Hunt:
             listed = found if isinstance(found, list) else [found]
             return any(each.failed and each.verdict != "timeout" for each in listed)
 
-        if len(pack) > 1 and fails(pack):
-            self._confirm(station, joined([each.case for each in fewest(pack, fails)]), None)
+        if len(_cases(pack)) > 1 and fails(pack):
+            self._confirm(station, joined(_cases(fewest(_singly(pack), fails))), None)
 
     def _suspects(self, pack: list[Candidate], failure: Outcome) -> list[Candidate]:
         if named := re.search(rf"{SCOPE}(\d+)", failure.detail):
-            return [pack[int(named[1])]]
+            return [[each for each in pack for _ in each.cases][int(named[1])]]
         environment = self.backend.environment
         entries = matching.showing_as(failure, matching.in_compiler_of(environment))
         return [each for each in pack if any(matching.suspicions(entries, each.case, environment))]
 
     def _screened(self, station: _Station, candidate: Candidate, outcome: Outcome) -> list[Finding]:
         with self._lock:
-            self.explorer.reward(candidate, outcome.witnesses)
+            if candidate.entry:
+                self.explorer.reward(candidate, outcome.witnesses)
             is_due = next(self._passes) % _SAMPLE_PERIOD == 0
         if outcome.failed or (is_due and not station.investigation.bench.too_large(candidate.case)):
             return self._confirm(station, candidate.case, outcome)
         if outcome.verdict == "pass":
             self.session.writer.count_screens(passed=1)
+        elif outcome.verdict == "unsupported":
+            self.session.record(candidate.case, outcome, 0)
         return []
 
     def _confirm(self, station: _Station, case: Case, screened: Outcome | None) -> list[Finding]:
         investigation = station.investigation
+        ran = station.checker.with_given_options(case)
+        if screened and (known := investigation.repeated_faults(ran, screened)):
+            self.session.record(case, screened, 0)
+            return self.session.store(investigation, case, known)
         if screened and investigation.bench.too_large(case):
-            ran = station.checker.with_given_options(case)
             if screened.verdict == "mismatch":  # Only by itself can a target name its pass.
                 screened = station.screener.screen_alone(ran, self._patience)
             outcome = simulated_verdict(screened)
@@ -240,6 +256,19 @@ class Hunt:
         if was_wrong and not found and self.backend.environment.builtin_cpu:
             self.session.writer.count_screens(drifted=1)
         return found
+
+
+def _cases(pack: Sequence[Candidate]) -> list[Case]:
+    return [case for candidate in pack for case in candidate.cases]
+
+
+def _singly(pack: Sequence[Candidate]) -> list[Candidate]:
+    """Each variant as a candidate of its own."""
+    return [
+        Candidate(case, each.entry if case is each.case else None)
+        for each in pack
+        for case in each.cases
+    ]
 
 
 def _was_not_simulated(outcome: Outcome) -> bool:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from shardcheck.triage.catalogue import matching
 from shardcheck.triage.catalogue.entries import ENTRIES, Entry
+from shardcheck_generators import resharding
+from shardcheck_generators.choices import Choices
 from shardcheck_generators.steering import Candidate
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.run import Environment, Finding
@@ -24,6 +26,7 @@ _ABORT_RISK = 3
 """An abort names no case, and each step of the search for it costs a new worker."""
 _PRIOR_SPOILS, _PRIOR_CASES = 0.1, 50
 """Until a trait has a record, one case in 500 is taken to spoil a pack, as on stock JAX."""
+_VARIANTS, _MOST_CASES = 9, 40
 _MOST_LANES = 1024
 """Cases times devices. The simulator holds every value of a pack, for each device."""
 
@@ -96,18 +99,29 @@ class Packer:
 
         return sum(rate(each) for each in hazards if self._spoiled[each]) + max(map(rate, traits))
 
+    def _rated(self, candidate: Candidate) -> tuple[float, Candidate] | None:
+        case = self._defused(candidate.case)
+        if case is None:
+            return None
+        near = matching.suspicions(self._repeats, case, self._environment)
+        hazards = _hazards(case, [suspicion.entry for suspicion in near])
+        if self._is_stale(hazards):
+            return None
+        risk = self._risk(case, hazards)
+        # Near a known fault, a variant would most likely just meet it again.
+        is_clear = not any(self._spent[each] or self._spoiled[each] for each in hazards)
+        count = min(_VARIANTS * is_clear, _MOST_LANES // case.mesh.size - 1)
+        variants = resharding.variants(Choices(self._random.randrange), case, count)
+        return risk, candidate._replace(case=case, variants=variants)
+
     def packs(self, batch: Sequence[Candidate]) -> list[list[Candidate]]:
-        rated = []
-        for candidate in {each.case: each for each in batch}.values():
-            if case := self._defused(candidate.case):
-                near = matching.suspicions(self._repeats, case, self._environment)
-                hazards = _hazards(case, [suspicion.entry for suspicion in near])
-                if not self._is_stale(hazards):
-                    rated.append((self._risk(case, hazards), candidate._replace(case=case)))
+        rated = filter(None, map(self._rated, {each.case: each for each in batch}.values()))
         packs: list[list[Candidate]] = [[]]
         for risk, candidate in sorted(rated, key=lambda pair: pair[0]):
-            size = len(packs[-1]) + 1
-            if size**2 * risk > _FIXED_COST or size * candidate.case.mesh.size > _MOST_LANES:
+            programs = len(packs[-1]) + 1
+            cases = sum(len(each.cases) for each in (*packs[-1], candidate))
+            is_too_large = cases > _MOST_CASES or cases * candidate.case.mesh.size > _MOST_LANES
+            if programs**2 * risk > _FIXED_COST or is_too_large:
                 packs.append([])
             packs[-1].append(candidate)
         return [pack for pack in packs if pack]

@@ -74,18 +74,20 @@ class Writer:
 
     def __init__(self, types: Types, retried: Collection[str] | None = None) -> None:
         self.types, self._retried = types, retried
-        self._closed_over: dict[int, str] = {}
+        self._aliases: dict[int, str] = {}
+        """For the values that a region closes over, and for scalars that are written in place."""
         self._checks_vma = False
 
     def names(self, values: Sequence[int]) -> list[str]:
-        return [self._closed_over.get(value, f"v{value:d}") for value in values]
+        return [self._aliases.get(value, f"v{value:d}") for value in values]
 
     def _body(self, program: Program, mesh: Mesh) -> list[str]:
         return [line for step in program.steps for line in self._step(step, mesh)]
 
     def function(self, name: str, program: Program, mesh: Mesh) -> list[str]:
+        body = self._body(program, mesh)
         returned = f"return {tupled(self.names(program.returns))}"
-        return _function(name, self.names(program.params), [*self._body(program, mesh), returned])
+        return _function(name, self.names(program.params), [*body, returned])
 
     def stepwise(self, name: str, program: Program, mesh: Mesh) -> list[str]:
         """A function that dispatches each step by itself."""
@@ -118,6 +120,9 @@ class Writer:
         sharding = step.sharding()
         if isinstance(op, ops.Reshard) and sharding:
             return [f"{results[0]} = {_constrained(args[0], sharding, mesh)}"]
+        if isinstance(op, ops.Constant) and not op.type.rank and not sharding:
+            self._aliases[step.results[0]] = self._expression(op, step, mesh)
+            return []
         if isinstance(op, ops.AnyRegionOp):
             lines = self._regions(op, step, mesh)
         else:
@@ -180,7 +185,7 @@ class Writer:
         functions = [f"f{step.results[0]:d}{'_' * place}" for place in range(len(step.regions))]
         for name, region in zip(functions, step.regions, strict=True):
             closed = (place for place in range(count) if place not in passed)
-            self._closed_over |= {region.params[place]: given[place] for place in closed}
+            self._aliases |= {region.params[place]: given[place] for place in closed}
             params = self.names(picked(region.params, passed))
             lines += self._region(op, step, name, params, region, inner)
         self._checks_vma = was_checked

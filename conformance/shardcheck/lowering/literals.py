@@ -10,7 +10,7 @@ import numpy as np
 from shardcheck_oracles.mesh import Axes, Mesh, Sharding
 from shardcheck_oracles.tensor import NAMES, NUMPY, Array, DType, widen
 
-_LARGEST_READABLE = 512
+_FEW, _LARGEST_READABLE = 6, 512
 
 
 def dtype_source(dtype: DType) -> str:
@@ -33,6 +33,9 @@ def array_source(array: Array) -> str:
         return f"np.zeros({array.shape}, {dtype})"
     if array.ndim and raw == raw[: array.itemsize] * array.size:
         return f"np.full({array.shape}, {_elements(widen(array).flat[0].item())}, {dtype})"
+    if array.size > _FEW and np.array_equal(widen(array).ravel(), np.arange(array.size) + 1):
+        reshaped = f".reshape{array.shape}" * (array.ndim > 1)
+        return f"np.arange(1, {array.size + 1}).astype({dtype}){reshaped}"
     if array.size <= _LARGEST_READABLE:
         return f"np.array({_elements(widen(array).tolist())}, {dtype})"
     packed = base64.b64encode(zlib.compress(raw, 1)).decode()

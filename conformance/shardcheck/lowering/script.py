@@ -5,32 +5,25 @@ import inspect
 from functools import cache
 from importlib import resources
 
+from shardcheck.lowering import short_script
 from shardcheck.lowering.literals import array_source
 from shardcheck.lowering.shardy import PROPAGATION_PASSES
 from shardcheck.lowering.source import case_source, needs_x64
 from shardcheck.platforms import gpus, kinds
 from shardcheck_oracles import judge
+from shardcheck_oracles.bounds import Value
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.compiling import is_storable
 from shardcheck_oracles.expected import expected_outputs
 from shardcheck_oracles.infer import case_types
 from shardcheck_oracles.run import Environment, Finding
 
-_HEAD = '''"""Exits non-zero while this fault is there, and 0 once it is gone."""
-
-import faulthandler
-{standard_imports}
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "{devices}")
-{platform}
-faulthandler.dump_traceback_later({seconds}, exit=True)  # A hang fails too.
-
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import lax
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
-'''
+_IMPORTS = {
+    "checkify": "from jax.experimental import checkify",
+    "AxisType": "from jax.sharding import AxisType",
+    "NamedSharding": "from jax.sharding import NamedSharding",
+}
+_STANDARD_MODULES = ("base64", "faulthandler", "os", "re", "subprocess", "sys", "zlib")
 _CHECK = """
 for _ in range({repeats}):
     outputs = run(inputs, [])
@@ -42,7 +35,7 @@ for _ in range({repeats}):
         with np.errstate(invalid="ignore"):
             wrong = differs(found, right, slack)
         if np.any(wrong){bitwise}:
-            print(f"output {{output}} on devices {{devices}} is", found, "not", right, sep="\\n")
+            print(f"output {{output}}, devices {{devices}}: found", found, "wanted", right)
             sys.exit(1)
 """
 _FINDING_GPUS = """counting = [sys.executable, "-c", "import jax; print(len(jax.devices('cuda')))"]
@@ -98,14 +91,21 @@ def _called(tree: ast.AST, found: set[str]) -> set[str]:
     return found
 
 
-def _side_source(case: Case, environment: Environment, *, may_only_compile: bool) -> str:
+def _retried(finding: Finding) -> set[str] | None:
+    """The ops that JAX refused on explicit axes. A worker that died could not say."""
+    if finding.verdict in ("crash", "timeout") or not finding.outcome.witnesses:
+        return None
+    return {retry.op for witness in finding.outcome.witnesses for retry in witness.retries}
+
+
+def _side_source(
+    case: Case, wanted_values: list[Value], retried: set[str] | None, *, may_only_compile: bool
+) -> str:
     inputs = "".join(f"    {array_source(given.content(case.mesh))},\n" for given in case.inputs)
     wanted = "".join(
         f"    ({output}, {devices}, {array_source(part.array)}, "
         f"{None if part.slack is None else array_source(part.slack)}),\n"
-        for output, value in enumerate(
-            expected_outputs(case, kinds.platform_of(environment).accuracy)
-        )
+        for output, value in enumerate(wanted_values)
         for devices, part in judge.claims(case, output, value)
     )
     bitwise = _OTHER_BITS if judge.is_bitwise(case) else ""
@@ -114,52 +114,71 @@ def _side_source(case: Case, environment: Environment, *, may_only_compile: bool
         check = _RUN_OR_COMPILE + _CHECK.format(
             repeats=f"{case.repeats} if on_gpus else 0", bitwise=bitwise
         )
-    given = tuple(each for each in environment.compiler_options if not is_storable(*each))
     return (
-        f"{case_source(case.with_options(given), case_types(case))}\n\ninputs = [\n{inputs}]\n"
+        f"{case_source(case, case_types(case), retried)}\n\ninputs = [\n{inputs}]\n"
         "# An output, the devices whose buffers add up to a value, that value, and its tolerance.\n"
         f"wanted = [\n{wanted}]\n{check}"
     )
 
 
-def repro_script(finding: Finding, environment: Environment) -> str:
+def _body(finding: Finding, environment: Environment, *, may_only_compile: bool) -> str:
+    given = tuple(each for each in environment.compiler_options if not is_storable(*each))
+    sides, retried = finding.case.with_options(given).sides, _retried(finding)
+    accuracy, detail = kinds.platform_of(environment).accuracy, finding.outcome.detail
+    wanted = [expected_outputs(side, accuracy) for side in finding.case.sides]
+    if short_script.fits(finding.case) and not may_only_compile:
+        platform, with_type = "cpu" * environment.builtin_cpu, detail.startswith("wrong type")
+        return short_script.source(sides[0], wanted[0], retried, platform, with_type=with_type)
+    body = "\n".join(
+        _side_source(*pair, retried, may_only_compile=may_only_compile)
+        for pair in zip(sides, wanted, strict=True)
+    )
+    if finding.case.execution == "shardy_propagation" and ", and became " in detail:
+        became = detail.rpartition(", and became ")[2]
+        body += _RULE.format(detail=detail, symptom=became, passes=PROPAGATION_PASSES)
+    return body
+
+
+def _settings(finding: Finding, environment: Environment) -> list[str]:
     case = finding.case
-    gpu = environment.target or environment.nearest_target
+    settings: dict[str, object] = {"jax_num_cpu_devices": case.devices_needed}
+    if environment.builtin_cpu and not short_script.fits(case):
+        settings["jax_platforms"] = "cpu"
+    if needs_x64(case_types(case)):
+        settings["jax_enable_x64"] = True
+    if (case.partitioner or environment.partitioner) == "gspmd":
+        settings["jax_use_shardy_partitioner"] = False
+    lines = [f"jax.config.update({name!r}, {value!r})" for name, value in settings.items()]
+    hangs = finding.verdict == "timeout"
+    return lines + [f"faulthandler.dump_traceback_later({_SECONDS}, exit=True)"] * hangs
+
+
+def repro_script(finding: Finding, environment: Environment) -> str:
+    """It exits non-zero while the fault is there."""
+    devices, gpu = finding.case.devices_needed, environment.target or environment.nearest_target
     in_compiler = environment.target or finding.stock_gpu == "wrong"
     may_only_compile = bool(gpu and in_compiler) and finding.verdict != "mismatch"
-    body = "\n".join(
-        _side_source(side, environment, may_only_compile=may_only_compile) for side in case.sides
-    )
-    platform = (
-        f'os.environ.setdefault("JAX_PLATFORMS", {"cpu" if environment.builtin_cpu else ""!r})'
-    )
-    if gpu:
-        platform = _FINDING_GPUS.format(devices=case.devices_needed)
+    body = _body(finding, environment, may_only_compile=may_only_compile)
+    before_jax = _FINDING_GPUS.format(devices=devices) if gpu else ""
     if gpu and may_only_compile:
-        config, topology = f'"""{gpus.TARGETS[gpu].config()}"""', gpus.topology(case.devices_needed)
+        config, topology = f'"""{gpus.TARGETS[gpu].config()}"""', gpus.topology(devices)
         body = _COMPILING_ALONE.format(config=config, topology=topology) + body
     elif gpu:
-        platform += _NEEDING_GPUS.format(devices=case.devices_needed, name=gpu)
-    if case.execution == "shardy_propagation" and ", and became " in finding.outcome.detail:
-        became = finding.outcome.detail.rpartition(", and became ")[2]
-        body += _RULE.format(
-            detail=finding.outcome.detail, symptom=became, passes=PROPAGATION_PASSES
-        )
+        before_jax += _NEEDING_GPUS.format(devices=devices, name=gpu)
     called = _called(ast.parse(body), set())
-    helpers = [ast.unparse(tree) for name, tree in _helpers().items() if name in called]
-    settings = []
-    if needs_x64(case_types(case)):
-        settings.append('jax.config.update("jax_enable_x64", True)\n')
-    if (case.partitioner or environment.partitioner) == "gspmd":
-        settings.append('jax.config.update("jax_use_shardy_partitioner", False)\n')
-    code = "\n\n\n".join([*helpers, body])
-    modules = [
-        m for m in ("base64", "os", "re", "subprocess", "sys", "zlib") if f"{m}." in platform + code
+    helpers = [f"\n{ast.unparse(tree)}\n" for name, tree in _helpers().items() if name in called]
+    code = "\n".join([*_settings(finding, environment), *helpers, body])
+    used = {
+        node.id
+        for node in ast.walk(ast.parse(f"{before_jax}\n{code}"))
+        if isinstance(node, ast.Name)
+    }
+    standard = ", ".join(name for name in _STANDARD_MODULES if name in used)
+    head = [
+        standard and f"import {standard}",
+        before_jax,
+        "import jax, numpy as np",
+        "from jax import P, lax, numpy as jnp",
+        *(line for name, line in _IMPORTS.items() if name in used),
     ]
-    head = _HEAD.format(
-        standard_imports="".join(f"import {module}\n" for module in modules),
-        devices=case.devices_needed,
-        platform=platform,
-        seconds=_SECONDS,
-    )
-    return f"{head}\n{''.join(settings)}\n{code}print('right')\n"
+    return "\n".join(filter(None, head)) + f"\n\n{code}"

@@ -1,7 +1,7 @@
 """A whole case as a Python module, whose `run(inputs, log)` gives each output's buffers."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import assert_never
 
 from msgspec.structs import replace
@@ -10,7 +10,7 @@ from shardcheck.lowering import shardy
 from shardcheck.lowering.expressions import tupled
 from shardcheck.lowering.functions import Writer
 from shardcheck.lowering.literals import mesh_source, sharding_source
-from shardcheck_oracles.case import Case
+from shardcheck_oracles.case import Case, Input
 from shardcheck_oracles.infer import Types
 from shardcheck_oracles.mesh import Axes, Axis, AxisRef, Mesh, Sharding
 from shardcheck_oracles.tensor import WIDE_DTYPES
@@ -55,7 +55,13 @@ def ends_source(case: Case) -> str:
     return f"{ins}\n{_listed('out_shardings', case.outputs)}"
 
 
-def case_source(case: Case, types: Types) -> str:
+def _placed(place: int, given: Input) -> str:
+    how = "" if given.placement == "device_put" else f", {given.placement!r}"
+    function, how = ("put_addends", "") if given.sharding.unreduced else ("put", how)
+    return f"{function}(inputs[{place}], in_shardings[{place}]{how})"
+
+
+def case_source(case: Case, types: Types, retried: Collection[str] | None = None) -> str:
     mesh, shardings = case.mesh, [given.sharding for given in case.inputs]
     if case.execution.startswith("shardy"):
         mesh, mapping = without_sub_axes(mesh, shardings)
@@ -67,28 +73,21 @@ def case_source(case: Case, types: Types) -> str:
     ]
     if mesh.named("explicit"):
         lines.append("retried = []")
-    placed = tupled(
-        [
-            f"put(inputs[{i}], in_shardings[{i}], {given.placement!r})".replace(
-                ", 'device_put'", ""
-            )
-            for i, given in enumerate(case.inputs)
-        ]
-    )
+    placed = tupled([_placed(place, given) for place, given in enumerate(case.inputs)])
     match case.execution:
         case "jit" if text := case.text_as_given:
             lines.append(f"module = {_text_source(text)}")
             call = f"module_call(mesh, module, {placed}, log, options)"
         case "jit" | "eager":
             lines.append(_listed("out_shardings", case.outputs))
-            lines += ["", "", *Writer(types).function("program", case.program, mesh)]
+            lines += ["", "", *Writer(types, retried).function("program", case.program, mesh)]
             donated = tuple(i for i, given in enumerate(case.inputs) if given.donated)
             donate = f", donate={donated}" if donated else ""
             call = f"all_buffers(jit_call(program, {placed}, out_shardings, log, options{donate}))"
             if case.execution == "eager":
                 call = f"all_buffers(eager_call(program, {placed}, out_shardings))"
         case "stepwise":
-            lines += ["", "", *Writer(types).stepwise("program", case.program, mesh)]
+            lines += ["", "", *Writer(types, retried).stepwise("program", case.program, mesh)]
             call = f"all_buffers(program(log, *{placed}))"
         case "shardy_ops":
             text = case.text_as_given or shardy.module_text(case)

@@ -60,6 +60,8 @@ lowered_texts: Call[[Case, Environment], dict[str, str]] = Call("lowered_texts")
 partitioner_inputs: Call[[Case, Environment], list[str]] = Call("partitioner_inputs")
 
 dump_each_pass: Call[[Case, Environment, str], None] = Call("dump_each_pass")
+primitives: Call[[Case, Environment], list[str]] = Call("primitives")
+all_primitives: Call[[], list[str]] = Call("all_primitives")
 screen: Call[[Sequence[Case], Environment], list[Outcome] | Failure] = Call("screen")
 first_wrong_pass: Call[[Case, Environment, str], str | None] = Call("first_wrong_pass")
 

@@ -112,6 +112,11 @@ class Session:
     ) -> list[Finding]:
         # Nothing is stored until the end: a known fault must not vouch for a case half looked at.
         found = list(investigation.findings(ran, outcome, excusable=self._is_excusable(case)))
+        return self.store(investigation, case, found)
+
+    def store(
+        self, investigation: Investigation, case: Case, found: Sequence[Finding]
+    ) -> list[Finding]:
         findings = [self._annotated(each, case, investigation) for each in found]
         for plain, finding in zip(found, findings, strict=True):
             wanted = self.writer.wants_files_for(finding)

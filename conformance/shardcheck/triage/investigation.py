@@ -72,6 +72,27 @@ class Investigation:
                 return
             case = rest
 
+    def repeated_faults(self, case: Case, screened: Outcome) -> list[Finding]:
+        """What explains a failed screen, if only known faults do, which the backend has shown."""
+        found: list[Finding] = []
+        while screened.failed and self._may_hurry and len(found) < _CAUSES_PER_CASE:
+            suspects = Suspects(self._excuses, case, screened, may_excuse=True)
+            known = self._recognize(case, screened, suspects)
+            if not (known and known.suspicion and self._ledger.like(known.finding)):
+                return []
+            found.append(known.finding)
+            rest = _remains(case, known.suspicion, suspects)
+            if rest is None or not (screened := self.bench.simulate(rest)).failed:
+                return found
+            case = rest
+        return []
+
+    @property
+    def _may_hurry(self) -> bool:
+        environment = self.bench.environment
+        is_stock = environment.builtin_cpu or environment.target is not None
+        return self.bench.hunting and is_stock and self._polish != "everything"
+
     def exposure(self, case: Case, finding: Finding) -> str:
         """Where and on what data, if it is the harness's own data that set the fault off."""
         entry = ENTRIES.get(finding.known or "")
@@ -102,9 +123,9 @@ class Investigation:
     def _recognize(self, case: Case, outcome: Outcome, suspects: Suspects) -> _Explanation | None:
         """A hunt on stock XLA cuts a case down to the suspect step, and shrinks it no further."""
         bench = self.bench
-        is_stock = bench.environment.builtin_cpu or bench.environment.target
-        may_hurry = bench.hunting and is_stock and self._polish != "everything"
-        if not (may_hurry and suspects.showing()) or outcome.detail.startswith("killed by SIG"):
+        if not (self._may_hurry and suspects.showing()) or outcome.detail.startswith(
+            "killed by SIG"
+        ):
             return None
         attempt = partial(bench.simulate, likely_pass=outcome.compiler_pass)
         shrinker = Shrinker(case, outcome, attempt, suspects.follow, math.inf)

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 
 from shardcheck.errors import UsageError
 from shardcheck.hlo.dumps import LOWERED, Dump, Stage
-from shardcheck.hlo.importing.module import read_module
+from shardcheck.hlo.importing.module import read_module, with_even_ends
 from shardcheck.simulation import limits, machine
 from shardcheck.triage.bench import Bench
+from shardcheck.triage.catalogue.sites import sites
 from shardcheck.triage.shrinking.cuts import Cuts
 from shardcheck.triage.shrinking.shrink import is_valid
-from shardcheck.triage.shrinking.simplify import refitted
 from shardcheck_oracles import judge, ops
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.compiling import PARTITIONER
@@ -30,6 +30,7 @@ from shardcheck_oracles.tensor import InvalidCaseError, widen
 _RAISED_IN = re.compile(r"\w+ in (\w+)(?:, under (\w+))?$", re.M)
 _SHARDY = "shardy-xla"
 _MOST_ENDINGS = 40
+_PLUMBING = (ops.Reshard, ops.Reshape)
 
 
 def _in_pass(name: str) -> Origin:
@@ -43,7 +44,7 @@ def _imported(text: str | None, case: Case) -> Case | None:
         if read and [each.type for each in read.inputs] == [each.type for each in case.inputs]:
             pairs = zip(read.inputs, case.inputs, strict=True)
             inputs = tuple(replace(new, data=old.data) for new, old in pairs)
-            whole = refitted(replace(read, inputs=inputs, suite=case.suite))
+            whole = with_even_ends(replace(read, inputs=inputs))
             return whole.with_options(case.compiler_options) if is_valid(whole) else None
     return None
 
@@ -109,8 +110,10 @@ def _of_an_error(outcome: Outcome, dump: Dump, case: Case) -> Origin | None:
 
 
 def _last_working_step(case: Case) -> Step | None:
-    steps = [s for s in case.program.walk() if not isinstance(s.op, ops.Constant)]
-    return max(reversed(steps), key=lambda s: not isinstance(s.op, ops.Reshard), default=None)
+    """The innermost, where there are regions."""
+    working = [s for s in sites(case) if not (s.leaving or isinstance(s.op, ops.Constant))]
+    ranked = sorted(working, key=lambda s: (not isinstance(s.op, _PLUMBING), len(s.within)))
+    return ranked[-1].step if ranked else None
 
 
 def _up_to_the_first_failure(bench: Bench, finding: Finding, text: str | None) -> Case:

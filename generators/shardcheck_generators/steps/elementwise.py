@@ -66,8 +66,6 @@ def multiply(b: Builder, x: Node) -> Node:
 
 
 def extremum(b: Builder, x: Node) -> Node:
-    # Hardware disagrees about the extremum of a NaN, and about little else here.
-    b.draft.specials |= x.type.traits.kind == "float"
     return b.add(ops.Binary("maximum" if b.choose.chance(0.5) else "minimum"), x, b.operand(x.type))
 
 

@@ -169,7 +169,7 @@ def scatter(b: Builder, x: Node) -> Node:
 
 
 RECIPES = (
-    movement(dynamic_slice, 3.5, empty=False),
+    movement(dynamic_slice, 3, empty=False),
     movement(dynamic_update_slice, 3, empty=False),
     movement(dynamic_roll, 0.4, empty=False),
     movement(gather, 3, empty=False),

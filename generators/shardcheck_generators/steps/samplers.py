@@ -52,8 +52,13 @@ def _suits(b: Builder, x: Node) -> bool:
     return library.suits(b, x) and "u32" in b.draft.target.dtypes
 
 
+def _may_shuffle(b: Builder, x: Node) -> bool:
+    """In a `shard_map`, JAX wants the key to vary just as the value does."""
+    return _suits(b, x) and not b.mesh.named("manual")
+
+
 RECIPES = (
     Recipe(sample, 1.2, least_rank=1, continuous=True, when=_suits),
-    Recipe(shuffle, 0.4, least_rank=1, linear=True, continuous=True, when=_suits),
+    Recipe(shuffle, 0.4, least_rank=1, linear=True, continuous=True, when=_may_shuffle),
     Recipe(keys, 0.8, least_rank=1, when=_suits),
 )

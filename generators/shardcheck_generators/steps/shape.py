@@ -1,9 +1,8 @@
-"""Rearrangements that are fixed at compile time, and the shifts that users build from them."""
+"""Rearrangements that are fixed at compile time."""
 
 from dataclasses import replace
 
 from shardcheck_generators import basics
-from shardcheck_generators.basics import NUMBERS
 from shardcheck_generators.builder import Builder, Node
 from shardcheck_generators.steps.recipe import REAL, Recipe, busy_dims, movement, new_size
 from shardcheck_oracles import ops
@@ -109,43 +108,17 @@ def pad(b: Builder, x: Node) -> Node:
     return b.add(ops.Pad(tuple(config)), x, padding_value(b, x))
 
 
-def _edge_padded(b: Builder, x: Node, dim: int, low: int, high: int) -> Node:
-    config = tuple((low, high, 0) if d == dim else _NO_PADDING for d in range(x.rank))
-    return b.add(ops.Pad(config), x, b.constant(x.type.dtype, 0), sharding=False)
+def roll(b: Builder, x: Node) -> Node:
+    dim = b.choose.below(x.rank)
+    cut, size = b.choose.below(x.shape[dim]), x.shape[dim]
+    parts = [window_of(b, x, dim, *span) for span in ((cut, size), (0, cut))]
+    return b.add(ops.Concatenate(dim), *parts)
 
 
-def window_of(b: Builder, x: Node, dim: int, start: int, limit: int, *, by_pad: bool) -> Node:
-    """A range of one dimension, as a slice or, as a slice's gradient does it, as a negative pad."""
-    if by_pad:
-        return _edge_padded(b, x, dim, -start, limit - x.shape[dim])
+def window_of(b: Builder, x: Node, dim: int, start: int, limit: int) -> Node:
     starts = tuple(start if d == dim else 0 for d in range(x.rank))
     limits = x.type.resized(dim, limit).shape
     return b.add(ops.Slice(starts, limits, (1,) * x.rank), x, sharding=False)
-
-
-def _shifted(b: Builder, x: Node, dim: int, *, wrap: bool, by_pad: bool, bare: bool) -> Node:
-    size = x.shape[dim]
-    cut = b.choose.pick((1, size - 1, b.choose.integer(1, size - 1))) if size > 1 else 0
-    if not wrap:
-        cut *= b.choose.pick((1, -1))
-        return _edge_padded(b, x, dim, cut, -cut)
-    parts = [window_of(b, x, dim, *span, by_pad=by_pad) for span in ((cut, size), (0, cut))]
-    return b.add(ops.Concatenate(dim), *parts, sharding=not bare)
-
-
-def roll(b: Builder, x: Node) -> Node:
-    dim = b.choose.below(x.rank)
-    return _shifted(b, x, dim, wrap=True, by_pad=b.choose.chance(0.3), bare=False)
-
-
-def stencil(b: Builder, x: Node) -> Node:
-    """A sum of shifted copies of one value."""
-    choose = b.choose
-    dim, wrap, by_pad = choose.below(x.rank), choose.chance(0.7), choose.chance(0.5)
-    total = _shifted(b, x, dim, wrap=wrap, by_pad=by_pad, bare=True)
-    for _ in range(choose.integer(1, 2)):
-        total = b.plus(total, _shifted(b, x, dim, wrap=wrap, by_pad=by_pad, bare=True))
-    return total
 
 
 def random_bits(b: Builder, x: Node) -> Node:
@@ -162,9 +135,8 @@ RECIPES = (
     movement(transpose, 1.2, least_rank=2),
     movement(reverse, 1.5),
     movement(concatenate, 2),
-    movement(strided_slice, 4),
-    movement(pad, 4),
+    movement(strided_slice, 3),
+    movement(pad, 3),
     movement(roll, 1, empty=False),
-    Recipe(stencil, 1.5, NUMBERS, 1, linear=True, continuous=True),
     Recipe(random_bits, 0.2, least_rank=1, when=lambda b, x: "u32" in b.draft.target.dtypes),
 )

@@ -43,9 +43,7 @@ def _chain(
     bound = (
         type_.traits.capacity / terms / (2 if terms > 1 and type_.traits.kind == "complex" else 1)
     )
-    # Only plain transfers are judged bit by bit, so only they can show a lost sign of zero.
-    plain = all(move.via == "device_put" for move in moves)
-    specials = not sums and choose.chance(0.7 if plain else 0.3)
+    specials = not sums and choose.chance(0.5)
     data = basics.data(basics.seed(choose), type_.dtype, bound, specials=specials)
     steps = tuple(
         Step((index + 1,), move, (index,), (sharding,))

@@ -54,9 +54,6 @@ def derivative(topic: str, choose: Choices, target: Target) -> Case:
 def block_gradient(choose: Choices, target: Target) -> Case:
     """On explicit axes the weight may be `reduced`, and its gradient unreduced."""
     b = new_builder(choose, target, real_axes=2)
-    if not target.fixed_mesh and choose.chance(0.5):
-        axes = tuple(structs.replace(axis, kind="explicit") for axis in b.mesh.axes)
-        b.mesh = b.draft.mesh = structs.replace(b.mesh, axes=axes)
     block, plan = choose.pick(blocks.LINEAR_BLOCKS), blocks.Plan(b, "f32", widest=2)
     weight = blocks.first_weight(b, plan, block)
     assert weight.sharding

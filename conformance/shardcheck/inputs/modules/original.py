@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
+from shardcheck.hlo.importing import meshing
 from shardcheck.hlo.importing.module import Module
 from shardcheck.hlo.shardings import hlo_shardings, named_mesh, shardy_shardings
-from shardcheck.inputs.modules import instructions, meshing, values
+from shardcheck.inputs.modules import instructions, values
 from shardcheck.inputs.workload import Context
 from shardcheck.protocol.calls import Parsed
 from shardcheck_oracles import ops

@@ -8,11 +8,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from shardcheck.hlo import collectives
+from shardcheck.hlo.importing import meshing
 from shardcheck.hlo.importing.module import Module
 from shardcheck.hlo.reader import PARTITIONS, ModuleReader
 from shardcheck.hlo.shardings import hlo_shardings
 from shardcheck.hlo.text import Instruction, UnreadableError
-from shardcheck.inputs.modules import meshing, original
+from shardcheck.inputs.modules import original
 from shardcheck.inputs.workload import Context
 from shardcheck.simulation import machine
 from shardcheck_oracles import layout, ops

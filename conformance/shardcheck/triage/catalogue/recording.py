@@ -3,8 +3,8 @@
 python -m shardcheck.triage.catalogue.recording [--target NAME] [ID...]
 
 An entry with no record gets near misses. Later runs, on other versions and on a target, add their
-release and the wrong values that they see, and drop the near misses that fail there. Where no edit gives a near
-miss, write one into the record by hand.
+release and the wrong values that they see, and drop the near misses that fail there. Where no edit
+gives a near miss, write one into the record by hand.
 """
 
 import argparse
