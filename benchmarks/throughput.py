@@ -67,13 +67,20 @@ def timing_workers():
     Worker.call = call
 
 
+def judged_in(job):
+    """Cases that are only traced cost time, and count for nothing."""
+    if isinstance(job, list):
+        return [case for each in job for case in each.cases]
+    return [job] if isinstance(job, Case) else []
+
+
 def main(options, count=50_000, sample=50):
     kept, memory, drawn, started, seed = [], {}, 0, cpu_seconds(), fresh_seed()
 
     def limited(jobs):
         nonlocal drawn
         for job in jobs:
-            for case in [job] if isinstance(job, Case) else [c for each in job for c in each.cases]:
+            for case in judged_in(job):
                 if drawn % sample == 0:
                     kept.append(formats.case_text(case))
                 if (drawn := drawn + 1) % (count // 5) == 0:

@@ -161,6 +161,7 @@ TOPICS: tuple[Topic, ...] = (
         for name, weight in _DERIVATIVES.items()
     ),
     Topic("transforms", "nonlinear_grad", partial(transforms.composed, "nonlinear_grad"), 3),
+    Topic("transforms", "eager_transforms", transforms.eager, 0.5),
     Topic("transforms", "composed", partial(transforms.composed, "composed"), 7),
     *(
         Topic("transforms", name, partial(partial_sums.partial_sums, name), 2)
@@ -185,7 +186,7 @@ TOPICS: tuple[Topic, ...] = (
 )
 
 
-ON_DEVICES = ("factorizations", "callbacks", "eager", "far_offsets")
+ON_DEVICES = ("factorizations", "callbacks", "eager", "eager_transforms", "far_offsets")
 """The topics whose cases no simulator can run."""
 
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from shardcheck_oracles.compiling import Options
 from shardcheck_oracles.data import Data
 from shardcheck_oracles.mesh import Mesh, Sharding
+from shardcheck_oracles.ops import ShardMap
 from shardcheck_oracles.program import Program
 from shardcheck_oracles.tensor import Array, TensorType
 
@@ -113,7 +114,9 @@ class Case(Struct, frozen=True, omit_defaults=True):
     @property
     def has_partial_sums(self) -> bool:
         """Only Shardy knows `reduced` and `unreduced`."""
-        return any(sharding.reduced or sharding.unreduced for sharding in self.shardings())
+        maps = [step.op for step in self.program.walk() if isinstance(step.op, ShardMap)]
+        specs = [spec for op in maps for spec in op.in_specs + op.out_specs]
+        return any(each.reduced or each.unreduced for each in (*self.shardings(), *specs))
 
     @property
     def devices_needed(self) -> int:

@@ -3,6 +3,7 @@
 A step is far larger than float32's rounding, so it crosses any kink that rounding could.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -38,6 +39,19 @@ def widened(step: Step) -> Step:
             step, op=replace(op, dtype=NAMES[widen(np.zeros((), NUMPY[op.dtype])).dtype])
         )
     return step
+
+
+def hidden_kinks(step: Step, operands: Sequence[Sequence[Value]]) -> list[Array]:
+    """A clamp's derivative is open at a tie, even of two values that always move together."""
+    if not isinstance(step.op, ops.Clamp):
+        return []
+    count = max(map(len, operands))
+    by_device = ([lanes[lane % len(lanes)].array for lanes in operands] for lane in range(count))
+    return [
+        np.array(np.nan)
+        for low, x, high in by_device
+        if ((x == low) | (x == high) | (low == high)).any()
+    ]
 
 
 def _sample(function: Function, point: Array) -> _Sample:

@@ -139,6 +139,7 @@ class Lockstep:
             else:
                 results = list(map(_widest, self.step(differences.widened(step), operands)))
                 self.trace += [value.array for lanes in results for value in lanes]
+                self.trace += differences.hidden_kinks(step, operands)
             scope.update(zip(step.results, results, strict=True))
         return scope
 

@@ -87,9 +87,9 @@ class Mesh(Struct, frozen=True):
         axes = tuple(replace(a, kind="manual") if a.name in manual else a for a in self.axes)
         return Mesh(axes, self.devices)
 
-    def with_auto(self) -> Mesh:
-        """The mesh as a body under `auto_axes` sees it."""
-        axes = tuple(replace(a, kind="auto") if a.kind == "explicit" else a for a in self.axes)
+    def with_kind(self, kind: AxisKind) -> Mesh:
+        """The mesh as a body under `auto_axes` or `explicit_axes` sees it."""
+        axes = tuple(a if a.kind == "manual" else replace(a, kind=kind) for a in self.axes)
         return Mesh(axes, self.devices)
 
     def validate(self) -> None:

@@ -13,6 +13,8 @@ Verdict = Literal["pass", "mismatch", "error", "crash", "timeout", "unsupported"
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 FAILURES: tuple[Verdict, ...] = ("mismatch", "error", "crash", "timeout")
 
+RAISED_IN = re.compile(r"\w+ in (\S+?)(?:, under (.+))?$", re.M)
+"""How the detail of an error in JAX's Python begins: its function, and the rule that called it."""
 Buffers = dict[int, Array]
 """One output's contents, by device."""
 

@@ -261,6 +261,8 @@ class Summary(Struct, kw_only=True):
     seconds: float = 0.0
     counts: dict[Verdict, int] = {}
     screened: int = 0
+    traced: int = 0
+    """Cases of a hunt that JAX only traced."""
     drifted: int = 0
     """Cases that failed in simulation, and passed on the built-in CPU backend that it imitates."""
     screened_passes: dict[str, int] = {}

@@ -53,6 +53,7 @@ def findings(report: Report) -> list[str]:
 def verdict(report: Report) -> str:
     status, reason, summary = report.status, report.conclusion.reason, report.summary
     screened = f" and {summary.screened} screened" if summary.screened else ""
+    screened += f", with {summary.traced} only traced," if summary.traced else ""
     work = f"{plural(report.counts.total(), 'case')}{screened} in {summary.seconds:.0f} s"
     work += f" ({summary.drifted} failed in simulation alone)" if summary.drifted else ""
     stopped = "" if summary.complete else ", stopped early"

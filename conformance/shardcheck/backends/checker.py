@@ -208,6 +208,13 @@ class Checker:
             found = Failure("harness", str(error))
         return found.outcome() if isinstance(found, Failure) else found
 
+    def trace(self, cases: Sequence[Case]) -> list[Failure | None]:
+        """Gives nothing if the worker was lost."""
+        found: list[Failure | None] = []
+        with contextlib.suppress(WorkerLostError):
+            found = self.call(calls.trace(cases, self.environment), None, len(cases))
+        return found
+
     def screen_alone(
         self, case: Case, timeout: float | None = None, likely_pass: str = ""
     ) -> Outcome:

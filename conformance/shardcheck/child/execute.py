@@ -7,7 +7,6 @@ import zlib
 from typing import Any
 
 import jax
-from jax.experimental import checkify
 from msgspec.structs import replace
 
 from shardcheck.child import compat, failures, propagation, runtime
@@ -51,7 +50,6 @@ def load(case: Case, types: Types, given: Options = ()) -> dict[str, Any]:
         **vars(runtime),
         "base64": base64,
         "zlib": zlib,
-        "checkify": checkify,
     }
     exec(compile(case_source(case, types), SOURCE_NAME, "exec"), namespace)
     # Those that a case can hold are in it already.

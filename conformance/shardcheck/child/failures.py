@@ -25,7 +25,7 @@ _RULE = re.compile(
     r"\w+_(transpose|batch|batching|batcher|jvp)(_rule|_fancy|_lhs|_rhs)?|\w+_error_check"
 )
 _DISAGREEMENT = re.compile(
-    r"same shardings?|incompatible shardings|must be equal|should be sharded the same"
+    r"same shardings?|incompatible shardings|must be equal|should be sharded the same|equal shardings"
 )
 
 Retried = Iterable[tuple[str, Exception]]
@@ -44,10 +44,10 @@ def _is_ours(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_OWN_CODE)
 
 
-def _internal(error: Exception) -> Failure:
-    """Named after the function that raised it, and the transform's rule that called that."""
+def _internal(error: Exception, op: str = "") -> Failure:
+    """Named after the function that raised it, and the rule or the op that called that."""
     *callers, raiser = (frame.f_code.co_name for frame in _frames(error))
-    rules = [f", under {name}" for name in callers if _RULE.fullmatch(name)]
+    rules = [f", under {name}" for name in (*filter(_RULE.fullmatch, callers), op) if name]
     details = "".join(traceback.format_exception(error, limit=-4))
     summary = " ".join(str(error).split())[:300]
     return Failure(
@@ -78,10 +78,15 @@ def failure_of(error: Exception) -> Failure:
 
 def _is_expected(error: Exception, *, retried: bool) -> bool:
     message = _message(error)
+    is_backward = any(
+        "transpose" in frame.f_code.co_name
+        for frame in _frames(error)[:-1]
+        if _RULE.fullmatch(frame.f_code.co_name)
+    )
     return isinstance(error, NotImplementedError) or any(
         re.match(listed.message, message, re.DOTALL)
         for listed in LISTED.values()
-        if retried or not listed.retried
+        if (retried or not listed.retried) and not (listed.forward and is_backward)
     )
 
 
@@ -100,14 +105,13 @@ def of_case(case: Case, retried: Retried, error: Exception | None = None) -> Fai
     for name, refusal in retried:
         contradicts = _DISAGREEMENT.search(str(refusal)) and _has_one_operand(name, case)
         if contradicts or not _is_expected(refusal, retried=True):
-            return failure_of(refusal) if _is_ours(_frames(refusal)[-1]) else _internal(refusal)
+            return (
+                failure_of(refusal) if _is_ours(_frames(refusal)[-1]) else _internal(refusal, name)
+            )
     if error is None:
         return None
     failure = failure_of(error)
-    in_program = any(
-        (frame.f_code.co_filename, frame.f_code.co_name) == (SOURCE_NAME, "program")
-        for frame in _frames(error)
-    )
+    in_program = any(frame.f_code.co_name in ("program", "lower") for frame in _frames(error))
     is_from_python = not isinstance(error, jax.errors.JaxRuntimeError)
     is_refusal = failure.verdict == "unsupported" and in_program and is_from_python
     return _internal(error) if is_refusal and not _is_expected(error, retried=False) else failure

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import checkify
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -119,6 +120,14 @@ def with_custom_jvp(function: Any) -> Any:
     custom = jax.custom_jvp(function)
     custom.defjvp(lambda args, tangents: jax.jvp(function, args, tangents))
     return custom
+
+
+def with_checks(function: Any) -> Any:
+    def checked(x: Any, *rest: Any) -> Any:
+        checkify.check(jnp.all(x == x), "a user's own check")
+        return function(x, *rest)
+
+    return checkify.checkify(checked, checkify.all_checks)
 
 
 def gradient(function: Callable[[Any], Any], x: Any, cotangent: Any) -> Any:

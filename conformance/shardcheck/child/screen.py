@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from shardcheck.child import compilers, execute, failures
+from shardcheck.child import compat, compilers, execute, failures
 from shardcheck.child.imitation import Imitation, lowered_for
 from shardcheck.lowering.source import ends_source, needs_x64
 from shardcheck.simulation import limits, machine
@@ -98,3 +98,20 @@ def _imitated(case: Case, environment: Environment) -> Outcome:
     """For a case that cannot be packed. Its arrays are real, and each call is simulated."""
     compiler = compilers.screening(environment)
     return judge(case, [Imitation(compiler).observe(side, environment) for side in case.sides])
+
+
+def trace(cases: Sequence[Case], environment: Environment) -> list[Failure | None]:
+    """What goes wrong in JAX's own rules. Nothing is lowered, so no case can be said to pass."""
+    return [_traced(case, environment) for case in cases]
+
+
+def _traced(case: Case, environment: Environment) -> Failure | None:
+    types = case_types(case)
+    execute.configure(execute.partitioner_of(case, environment), x64=needs_x64(types))
+    namespace = execute.load(case, types)
+    try:
+        with jax.set_mesh(namespace["mesh"]), compat.without_tracebacks():
+            jax.jit(namespace["program"]).trace(*execute.abstract_arguments(case, namespace))
+    except Exception as error:
+        return failures.of_case(case, namespace.get("retried", ()), error)
+    return failures.of_case(case, namespace.get("retried", ()))

@@ -48,6 +48,7 @@ _ANSWERS = dict(
         calls.primitives.answered_by(reach.primitives),
         calls.all_primitives.answered_by(reach.all_primitives),
         calls.screen.answered_by(screen.screen),
+        calls.trace.answered_by(screen.trace),
         calls.first_wrong_pass.answered_by(attribution.first_wrong_pass),
         calls.parsed.answered_by(parsers.entries),
         calls.as_hlo.answered_by(parsers.as_hlo),

@@ -15,6 +15,7 @@ from shardcheck.child.imitation import lowered_for
 from shardcheck.hlo.dumps import LOWERED, Dump
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.compiling import PARTITIONER, OptionValue
+from shardcheck_oracles.outcome import RAISED_IN
 from shardcheck_oracles.run import Environment
 
 
@@ -74,4 +75,7 @@ def dump_each_pass(case: Case, environment: Environment, folder: str) -> None:
         absent.compile_text(compiler.devices, mesh, text, args, log, options | dumping)
         return []
 
-    execute.run_side(case, environment, False, jit_call=jit_call, module_call=module_call)
+    seen = execute.run_side(case, environment, False, jit_call=jit_call, module_call=module_call)
+    # An op that failed on explicit axes was tried again on others, and so got further.
+    if seen.failure and RAISED_IN.match(seen.failure.message):
+        Path(folder, LOWERED).unlink(missing_ok=True)

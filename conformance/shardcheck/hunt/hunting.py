@@ -15,6 +15,7 @@ from shardcheck.backends.checker import Checker
 from shardcheck.hunt.bisection import Bisection, fewest
 from shardcheck.hunt.corpus import Corpus
 from shardcheck.hunt.packing import Packer
+from shardcheck.hunt.tracing import Tracer, Traces
 from shardcheck.platforms import kinds
 from shardcheck.platforms.options import MAX_RUNNABLE_CPU_DEVICES, available_cores
 from shardcheck.running.session import Session
@@ -40,7 +41,10 @@ _UNPACKED, _UNPACKED_CASES = topics.in_suites(("identities", "propagation")), 4
 
 _ON_DEVICES, _ON_DEVICES_CASES = [t for t in topics.TOPICS if t.name in topics.ON_DEVICES], 4
 """The same for cases that no simulator can run."""
-Job = list[Candidate] | Case
+_TRACING_JOBS = 8
+"""In each period. Without a screen, there is one for every `_RUNS_PER_TRACING_JOB` cases."""
+_RUNS_PER_TRACING_JOB = 3
+Job = list[Candidate] | Case | Traces
 
 
 def default_corpus() -> Path:
@@ -79,6 +83,7 @@ class Hunt:
         self.unpacked = filter(is_affordable, (draw(1) for draw in draws))
         real = stream.plain_cases(_ON_DEVICES, replace(target, devices=runnable), seed)
         self.on_devices = (draw(1) for draw in real)
+        self.tracer = Tracer(replace(target, devices=runnable, compiler_options=()), seed)
         # A slow pack is only bisected, and the backend then gives its slow case the full time.
         self._patience = _PACK_SECONDS * (1 if self.devices <= MAX_RUNNABLE_CPU_DEVICES else 2)
         self._lock = threading.Lock()
@@ -92,14 +97,32 @@ class Hunt:
         limit: Callable[[Iterable[Job]], Iterable[Job]],
     ) -> None:
         if not self.backend.environment.can_screen:
-            cases = (job for job in limit(self.sample) if isinstance(job, Case))
-            self.session.spread(checkers, cases, self.session.check)
+            self.session.spread(checkers, limit(self._unscreened_jobs()), self._do_unscreened)
             return
         shared = itertools.islice(itertools.cycle(checkers), workers or available_cores())
         try:
             self.session.spread(list(map(self._station, shared)), limit(self._jobs()), self._do)
         finally:
             self.corpus.save(self.explorer.corpus)
+
+    def _unscreened_jobs(self) -> Iterator[Job]:
+        while True:
+            yield from itertools.islice(self.sample, _RUNS_PER_TRACING_JOB)
+            yield self.tracer.job()
+
+    def _do_unscreened(self, checker: Checker, job: Job) -> None:
+        assert not isinstance(job, list)
+        for case in self._failing_traces(checker, job) if isinstance(job, Traces) else [job]:
+            self.session.check(checker, case)
+
+    def _failing_traces(self, checker: Checker, job: Traces) -> list[Case]:
+        """If the worker was lost, all of them are run to find out why."""
+        failures = checker.trace(job.cases)
+        self.session.writer.count_screens(traced=len(failures))
+        with self._lock:
+            pairs = zip(job.cases, failures, strict=False)
+            failing = [case for case, each in pairs if each and self.tracer.is_worth_running(each)]
+        return failing if failures else job.cases
 
     def _station(self, checker: Checker) -> _Station:
         screener = self.backend.screener(checker, self.devices)
@@ -111,6 +134,9 @@ class Hunt:
             if self.backend.target.runs_code:
                 yield from itertools.islice(self.on_devices, _ON_DEVICES_CASES)
             yield from ([Candidate(next(self.unpacked), None)] for _ in range(_UNPACKED_CASES))
+            # A target's JAX is CPU's.
+            if self.backend.target.runs_code:
+                yield from (self.tracer.job() for _ in range(_TRACING_JOBS))
             drawn = 0
             while drawn < _SAMPLE_PERIOD:
                 with self._lock:
@@ -125,6 +151,10 @@ class Hunt:
     def _do(self, station: _Station, job: Job) -> None:
         if isinstance(job, Case):
             self._confirm(station, job, None)
+            return
+        if isinstance(job, Traces):
+            for case in self._failing_traces(station.screener, job):
+                self._confirm(station, case, None)
             return
         # For each case that failed in a screen, what it gave by itself.
         confirmations: list[tuple[Case, list[Finding]]] = []

@@ -15,6 +15,7 @@ from shardcheck_oracles.tensor import InvalidCaseError
 _POLICIES = {
     "nothing": "",
     "dots": ", policy=jax.checkpoint_policies.dots_saveable",
+    "everything": ", policy=jax.checkpoint_policies.everything_saveable",
     "offloaded_dots": (
         ", policy=jax.checkpoint_policies.offload_dot_with_no_batch_dims('device', 'pinned_host')"
     ),
@@ -24,9 +25,10 @@ _POLICIES = {
 _WRAPPED = {
     "jit": "jax.jit({})({})",
     "auto_axes": "{}({})",
+    "explicit_axes": "{}({})",
     "custom_vjp": "with_custom_vjp({})({})",
     "custom_jvp": "with_custom_jvp({})({})",
-    "checkify": "checkify.checkify({}, checkify.all_checks)({})[1]",
+    "checkify": "with_checks({})({})[1]",
 }
 
 
@@ -140,7 +142,7 @@ class Writer:
         else:
             out = ""
             if explicit and (sharding := step.sharding()):
-                spec = spec_source(sharding.only(explicit))
+                spec = spec_source(sharding.only(explicit), short=True)
                 out = f", out_sharding={f'while_explicit({spec})' if wrapped else spec}"
             source = op_source(op, args, [self.types[value] for value in step.operands], out, mesh)
         if not wrapped:
@@ -179,8 +181,8 @@ class Writer:
                         f"{name} = jax.sharding.reshard({arg}, {spec_source(spec.only(explicit))})"
                     )
                 given = typed
-        elif isinstance(op, ops.Call) and op.how == "auto_axes":
-            inner = mesh.with_auto()
+        elif isinstance(op, ops.Call):
+            inner = op.mesh_within(mesh)
         passed = _passed(op, count)
         functions = [f"f{step.results[0]:d}{'_' * place}" for place in range(len(step.regions))]
         for name, region in zip(functions, step.regions, strict=True):
@@ -269,6 +271,9 @@ class Writer:
             case ops.Call(how="auto_axes") if explicit:
                 options = f"axes={explicit}, out_sharding={self._specs(step, mesh)}"
                 return f"jax.sharding.auto_axes({body}, {options})({listed})"
+            case ops.Call(how="explicit_axes") if auto := mesh.named("auto"):
+                options = f"axes={auto}, in_sharding={tupled(['P()'] * len(args))}"
+                return f"jax.sharding.explicit_axes({body}, {options})({listed})"
             case ops.Call():
                 return _WRAPPED[op.how].format(body, listed)
             case ops.Vmap():

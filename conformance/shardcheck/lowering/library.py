@@ -29,6 +29,7 @@ _SOURCES = {
     "jnp.linalg.slogdet": "tuple(jnp.linalg.slogdet({0}))",
     "jnp.linalg.eigh": "jnp.linalg.eigh({0})[1] ** 2",
     "jnp.linalg.qr": "jnp.linalg.qr({0})[1] ** 2",
+    "lax.associative_scan": "lax.associative_scan(lax.add, {0}, axis={axis})",
     "lax.linalg.lu": "lax.linalg.lu({0})[0]",
     "jax.random.split": f"jax.random.key_data(jax.random.split({_KEY}, {{shape}}))",
     "jax.random.fold_in": (
@@ -92,22 +93,23 @@ def far_source(op: ops.FarSlice, zero: str, axes: Sequence[str]) -> str:
 
     dtype = dtype_source(op.dtype)
     iota = f"lax.iota({dtype}, {op.length})"
-    window = f"[{op.start}:{op.limit}:{op.stride}]"
+    window = f"({op.start},), ({op.limit},), ({op.stride},)"
     match op.way:
         case "slice":
-            return f"{split(iota)}{window}"
+            whole = iota
         case "rows":
             rows = split(f"{iota}.reshape(-1, {ROW})")
-            return f"{rows}[{op.start // ROW}:{op.limit // ROW}].ravel()"
+            return f"lax.slice_in_dim({rows}, {op.start // ROW}, {op.limit // ROW}).ravel()"
         case "dynamic_slice":
             start = f"{zero} + {dtype}({op.start})"
             return f"lax.dynamic_slice({split(iota)}, ({start},), ({op.count},))"
         case "reverse":
-            return split(f"({dtype}({op.length - 1}) - {iota})[::-1]") + window
+            whole = f"lax.rev({dtype}({op.length - 1}) - {iota}, (0,))"
         case "pad":
             rest = f"lax.iota({dtype}, {op.length - op.start}) + {dtype}({op.start})"
-            return split(f"lax.pad({rest}, {zero}, [({op.start}, 0, 0)])") + window
+            whole = f"lax.pad({rest}, {zero}, [({op.start}, 0, 0)])"
         case "concatenate":
             half = op.length // 2
             rest = f"lax.iota({dtype}, {op.length - half}) + {dtype}({half})"
-            return split(f"lax.concatenate([lax.iota({dtype}, {half}), {rest}], 0)") + window
+            whole = f"lax.concatenate([lax.iota({dtype}, {half}), {rest}], 0)"
+    return f"lax.slice({split(whole)}, {window})"

@@ -51,8 +51,11 @@ def _entry(axes: Axes) -> str:
     return repr(axes[0] if len(axes) == 1 else axes or None)
 
 
-def spec_source(sharding: Sharding) -> str:
+def spec_source(sharding: Sharding, *, short: bool = False) -> str:
+    """People often leave out the last dimensions, where those are not split."""
     entries = [_entry(axes) for axes in sharding.dims]
+    while short and entries[-1:] == ["None"]:
+        entries.pop()
     for label, axes in (("unreduced", sharding.unreduced), ("reduced", sharding.reduced)):
         if axes:
             entries.append(f"{label}={{{', '.join(map(repr, axes))}}}")

@@ -71,8 +71,6 @@ def case_source(case: Case, types: Types, retried: Collection[str] | None = None
         f"options = {dict(case.compiler_options)!r}",
         _listed("in_shardings", shardings),
     ]
-    if mesh.named("explicit"):
-        lines.append("retried = []")
     placed = tupled([_placed(place, given) for place, given in enumerate(case.inputs)])
     match case.execution:
         case "jit" if text := case.text_as_given:
@@ -102,4 +100,6 @@ def case_source(case: Case, types: Types, retried: Collection[str] | None = None
             call = f"module_call(mesh, module, {placed}, log, options)"
         case _:
             assert_never(case.execution)
+    if any("retried" in line for line in lines):
+        lines.insert(1, "retried = []")
     return "\n".join([*lines, "", "", "def run(inputs, log):", f"    return {call}", ""])

@@ -14,6 +14,8 @@ class Listed(Struct, frozen=True, forbid_unknown_fields=True):
     ops: tuple[str, ...] = ()
     step: tuple[str, ...] = ()
     """What one step of the case must be like, as in the catalogue of faults."""
+    forward: bool = False
+    """Whether it is expected only of an op itself, and not of its transpose."""
     retried: bool = False
     retried_ops: tuple[str, ...] = ()
 

@@ -63,6 +63,7 @@ dump_each_pass: Call[[Case, Environment, str], None] = Call("dump_each_pass")
 primitives: Call[[Case, Environment], list[str]] = Call("primitives")
 all_primitives: Call[[], list[str]] = Call("all_primitives")
 screen: Call[[Sequence[Case], Environment], list[Outcome] | Failure] = Call("screen")
+trace: Call[[Sequence[Case], Environment], list[Failure | None]] = Call("trace")
 first_wrong_pass: Call[[Case, Environment, str], str | None] = Call("first_wrong_pass")
 
 parsed: Call[[str | bytes, str], tuple[list[Parsed], str]] = Call("parsed")

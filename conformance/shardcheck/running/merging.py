@@ -69,6 +69,7 @@ def _merged(summaries: Mapping[Path, Summary], into: Path, plan: Plan | None) ->
         seconds=max(each.seconds for each in listed),
         drifted=sum(each.drifted for each in listed),
         screened=sum(each.screened for each in listed),
+        traced=sum(each.traced for each in listed),
         screened_passes=sum((Counter(each.screened_passes) for each in listed), Counter()),
         notes=list(dict.fromkeys(note for each in listed for note in each.notes)),
     )

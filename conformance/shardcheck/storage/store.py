@@ -104,11 +104,12 @@ class RunWriter:
             self.report.summary.fixed = sorted({*self.report.summary.fixed, name})
 
     def count_screens(
-        self, *, passed: int = 0, drifted: int = 0, changed_by: Iterable[str] = ()
+        self, *, passed: int = 0, traced: int = 0, drifted: int = 0, changed_by: Iterable[str] = ()
     ) -> None:
         with self._lock:
             summary = self.report.summary
             summary.screened += passed
+            summary.traced += traced
             summary.drifted += drifted
             for name in changed_by:
                 summary.screened_passes[name] = summary.screened_passes.get(name, 0) + 1

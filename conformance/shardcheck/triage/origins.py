@@ -2,7 +2,6 @@
 
 import bisect
 import contextlib
-import re
 import tempfile
 from collections.abc import Callable, Sequence
 
@@ -21,13 +20,12 @@ from shardcheck_oracles.case import Case
 from shardcheck_oracles.compiling import PARTITIONER
 from shardcheck_oracles.expected import expected_outputs
 from shardcheck_oracles.infer import case_types
-from shardcheck_oracles.outcome import Outcome, Witness
+from shardcheck_oracles.outcome import RAISED_IN, Outcome, Witness
 from shardcheck_oracles.program import Step
 from shardcheck_oracles.rewrite import pruned
 from shardcheck_oracles.run import Finding, Origin
 from shardcheck_oracles.tensor import InvalidCaseError, widen
 
-_RAISED_IN = re.compile(r"\w+ in (\w+)(?:, under (\w+))?$", re.M)
 _SHARDY = "shardy-xla"
 _MOST_ENDINGS = 40
 _PLUMBING = (ops.Reshard, ops.Reshape)
@@ -92,7 +90,7 @@ def _of_wrong_value(finding: Finding, dump: Dump) -> Origin | None:
 
 
 def _of_an_error(outcome: Outcome, dump: Dump, case: Case) -> Origin | None:
-    raised = _RAISED_IN.match(outcome.detail)
+    raised = RAISED_IN.match(outcome.detail)
     if not (dump.folder / LOWERED).exists():
         if case.execution == "shardy_ops":
             return Origin("shardy")

@@ -155,6 +155,7 @@ def _along_an_axis(*names: str) -> Draw:
         # These need two elements, or an even number of them.
         if name in ("jnp.diff", "jnp.gradient", "jax.nn.glu") and x.shape[axis] % 2:
             x = b.add(ops.Concatenate(axis % x.rank), x, b.operand(x.type), sharding=False)
+        axis = axis % x.rank if name.startswith("lax") else axis
         offered = {"axis": axis, "keepdims": b.choose.chance(0.3), "stable": True}
         return called(b, name, x, **{key: offered[key] for key in wanted})
 
@@ -199,7 +200,11 @@ def ragged_dot(b: Builder, x: Node) -> list[Node]:
 
 
 def activation(b: Builder, x: Node) -> list[Node]:
-    names = [f"jax.nn.{name}" for name in networks.ACTIVATIONS] + ["jnp.arctan", "jnp.arcsinh"]
+    names = [f"jax.nn.{name}" for name in networks.ACTIVATIONS] + [
+        "jnp.arctan",
+        "jnp.arcsinh",
+        "lax.erfc",
+    ]
     names += ["jnp.square", "jnp.exp2", "jnp.sinh", "jnp.cosh"] * x.exact
     if b.choose.chance(0.1):
         return called(b, "jnp.logaddexp", x, b.operand(x.type))
@@ -248,10 +253,10 @@ def runs_python(b: Builder, x: Node) -> bool:
 
 
 _NUMBERS: tuple[Kind, ...] = ("float", "signed")
-_SUMS = _along_an_axis("jnp.sum", "jnp.nansum", "jnp.cumsum", "jnp.diff")
+_SUMS = _along_an_axis("jnp.sum", "jnp.nansum", "jnp.cumsum", "jnp.diff", "lax.associative_scan")
 _GENTLE = _along_an_axis(
     "jnp.max", "jnp.min", "jnp.sort", "jnp.mean", "jnp.gradient",
-    "jax.nn.softmax", "jax.nn.log_softmax", "jax.nn.logsumexp",
+    "jax.nn.softmax", "jax.nn.log_softmax", "jax.nn.logsumexp", "lax.cumlogsumexp",
 )  # fmt: skip
 _STEEP = _along_an_axis("jnp.var", "jnp.ptp", "jax.nn.glu")
 # JAX's derivative of a root of zero is NaN, and a median has ties that a difference cannot see.
@@ -259,6 +264,8 @@ _SINGULAR = _along_an_axis("jnp.std", "jnp.linalg.norm", "jnp.median")
 _COUNTS = _along_an_axis(
     "jnp.argmax", "jnp.argmin", "jnp.argsort", "jnp.count_nonzero", "jnp.any", "jnp.all"
 )
+COUNTS = Recipe(_COUNTS, 1.2, _NUMBERS, 1, when=suits)
+SEARCH = Recipe(search, 1.2, _NUMBERS, 1, when=suits)
 RECIPES = (
     Recipe(rearrange, 5, _NUMBERS, 1, linear=True, continuous=True, when=suits),
     Recipe(of_matrices, 1.5, _NUMBERS, 2, linear=True, when=suits),
@@ -269,11 +276,11 @@ RECIPES = (
     Recipe(_GENTLE, 2.5, ("float",), 1, continuous=True, when=suits, bends=True),
     Recipe(_STEEP, 0.8, ("float",), 1, when=suits, bends=True),
     Recipe(_SINGULAR, 0.8, ("float",), 1, when=suits),
-    Recipe(_COUNTS, 1.2, _NUMBERS, 1, when=suits),
+    COUNTS,
     Recipe(product, 2.5, _NUMBERS, 1, linear=True, when=suits),
     Recipe(ragged_dot, 0.8, ("float",), 1, linear=True, when=suits),
     Recipe(activation, 2, ("float",), continuous=True, when=suits, bends=True),
     Recipe(attention, 0.4, ("float",), 1, when=suits, bends=True),
-    Recipe(search, 1.2, _NUMBERS, 1, when=suits),
+    SEARCH,
 )
 CALLBACK = Recipe(callback, 1, _NUMBERS, 1, continuous=True, when=runs_python)

@@ -57,8 +57,9 @@ def _may_shuffle(b: Builder, x: Node) -> bool:
     return _suits(b, x) and not b.mesh.named("manual")
 
 
+SAMPLE = Recipe(sample, 1.2, least_rank=1, continuous=True, when=_suits)
 RECIPES = (
-    Recipe(sample, 1.2, least_rank=1, continuous=True, when=_suits),
+    SAMPLE,
     Recipe(shuffle, 0.4, least_rank=1, linear=True, continuous=True, when=_may_shuffle),
     Recipe(keys, 0.8, least_rank=1, when=_suits),
 )

@@ -66,18 +66,26 @@ def _around(op: ops.Remat | ops.Call, body: Builder, inner: Body, b: Builder, x:
 
 
 def remat(inner: Body, b: Builder, x: Node) -> Node:
-    op = ops.Remat("dots" if b.choose.chance(0.3) else "nothing", b.choose.chance(0.5))
+    op = ops.Remat(
+        b.choose.pick(("nothing", "nothing", "dots", "everything")), b.choose.chance(0.5)
+    )
     return _around(op, _inside(b), inner, b, x)
+
+
+def _resharded_first(inner: Body, b: Builder, x: Node) -> Node:
+    return inner(b, b.reshard(x, b.even_sharding(x.shape)))
 
 
 def call(how: Wrapper, inner: Body, b: Builder, x: Node) -> Node:
     if how == "custom_vjp" and b.forward_mode:
         how = "custom_jvp"
-    body = _inside(b)
+    is_plain = not (b.hidden or b.mesh.named("manual"))
     if how == "auto_axes" and not b.explicit:
-        how = "jit"
-    elif how == "auto_axes":
-        body.mesh = b.mesh.with_auto()
+        how = "explicit_axes" if is_plain else "jit"
+    body = _inside(b)
+    body.mesh = ops.Call(how).mesh_within(b.mesh)
+    if how == "explicit_axes":
+        inner = partial(_resharded_first, inner)
     # A custom rule has no derivative by what it closes over.
     closes = how in ("jit", "checkify") and b.choose.chance(0.5)
     return _around(ops.Call(how, closes), body, inner, b, x)
@@ -138,5 +146,5 @@ WRAPPERS: dict[Callable[[Body, Builder, Node], Node], float] = {
     partial(call, "custom_vjp"): 1.2,
     partial(call, "custom_jvp"): 0.4,
     partial(call, "checkify"): 0.7,
-    partial(call, "auto_axes"): 0.7,
+    partial(call, "auto_axes"): 1.2,
 }

@@ -45,9 +45,9 @@ def eager(choose: Choices, target: Target) -> Case:
     """Each op is compiled by itself, so these programs are short."""
     b = on_explicit_axes_mostly(choose, target, 0.4)
     b.draft.uneven = b.draft.specials = False
-    x = first_input(b, "f32", least_rank=1, most_rank=3, limit=96)
+    x = first_input(b, "f32", least_rank=1, most_rank=3, limit=96, edges=True)
     if choose.chance(0.25):
-        body = regions.manual_region(b, x, partly=0)
+        body = regions.manual_region(b, x)
         growth.grow(body, regions.menu(body), 1)
         returns = body.close()
     else:

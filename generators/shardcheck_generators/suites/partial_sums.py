@@ -125,7 +125,10 @@ def _used_in_shard_map(b: Builder, x: Node) -> Node:
     assert x.sharding
     body = ManualBuilder(b, tuple(b.free_axes))
     weight = body.enter(x, x.sharding)
-    spread = Sharding.replicated(x.rank).with_dim(0, (*x.sharding.splitting, *x.sharding.reduced))
+    if b.choose.chance(0.5):
+        weight = _grown(b.choose.pick([growth.PLAIN, LIBRARY]), body, weight)
+    weight = weight if weight.rank else body.add(ops.Reshape((1,)), weight)
+    spread = Sharding.replicated(weight.rank).with_dim(0, body.axes)
     data = body.fresh(weight.type, sharding=spread)
     result = body.multiplied(body.add(ops.Binary("multiply"), weight, data), weight, data)
     if b.choose.chance(0.4):

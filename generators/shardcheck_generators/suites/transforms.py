@@ -8,7 +8,7 @@ from msgspec import structs
 from shardcheck_generators import basics, blocks, growth
 from shardcheck_generators.builder import Builder, Node, first_input
 from shardcheck_generators.choices import Choices
-from shardcheck_generators.steps import collectives, matrices, regions, wrappers
+from shardcheck_generators.steps import collectives, library, matrices, regions, samplers, wrappers
 from shardcheck_generators.steps.wrappers import Body, derivative_of
 from shardcheck_generators.suites.library import LIBRARY, on_explicit_axes_mostly
 from shardcheck_generators.suites.programs import ALL_RECIPES, finished, new_builder
@@ -102,19 +102,39 @@ def _innermost(b: Builder, x: Node) -> Node:
         growth.grow(b, collectives.RECIPES, 1)
     elif choose.chance(0.3):
         growth.grow(b, growth.PLAIN, 1)
-    return [node for node in b.pool[first:] if node.type.dtype in ("f32", "c64")][-1]
+    result = [node for node in b.pool[first:] if node.type.dtype in ("f32", "c64")][-1]
+    return _with_a_discrete_term(b, x, result) if b.nonlinear and choose.chance(0.2) else result
 
 
+def _with_a_discrete_term(b: Builder, x: Node, result: Node) -> Node:
+    """Indices, counts and samples have no derivative, but JAX's rules must still get past them."""
+    if result.type.dtype != "f32":
+        return result
+    b.pool, b.nonlinear = [x], False
+    growth.grow(b, _DISCRETE, 1)
+    made, b.nonlinear = b.pool[-1], True
+    if made.type.dtype not in ("s32", "bool", "f32"):
+        return result
+    total = b.add(ops.Reduce(("add",), tuple(range(made.rank))), b.add(ops.Convert("f32"), made))
+    return b.rounded(
+        b.add(ops.Binary("multiply"), result, b.add(ops.BroadcastInDim(result.shape, ()), total))
+    )
+
+
+_DISCRETE = [library.COUNTS, library.SEARCH, samplers.SAMPLE]
 _BENDING = [recipe for recipe in (*growth.PLAIN, *LIBRARY, matrices.FACTORIZE) if recipe.bends]
 
 
 def _composed(topic: str, choose: Choices, target: Target) -> Case:
     b = on_explicit_axes_mostly(choose, target, 0.5)
+    b.draft.uneven &= topic != "eager_transforms"
     b.draft.specials = False
     kinds, weights = list(wrappers.WRAPPERS), list(wrappers.WRAPPERS.values())
     layers = [choose.weighted(kinds, weights) for _ in range(choose.integer(2, 3))]
     if topic == "nonlinear_grad":
         layers = [wrappers.grad]
+    elif topic == "eager_transforms":  # Each op is compiled by itself.
+        layers = layers[1:]
     inner: Body = _innermost
     for layer in layers:
         inner = partial(layer, inner)
@@ -129,3 +149,8 @@ def composed(topic: str, choose: Choices, target: Target) -> Case:
         if effort.references(case) <= _MOST_REFERENCES:
             return case
     return vmap(topic, choose, target)
+
+
+def eager(choose: Choices, target: Target) -> Case:
+    case = composed("eager_transforms", choose, target)
+    return structs.replace(case, execution="eager") if target.runs_code else case

@@ -1,5 +1,6 @@
 """`jax.nn`, and the other functions that neural networks are made of."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -74,5 +75,8 @@ FUNCTIONS = {
     "jax.nn.glu": Function(_glu, "rounds", "axis"),
     "jax.nn.one_hot": Function(_one_hot, "exact", "num_classes axis", "f32"),
     "jax.nn.dot_product_attention": Function(_attention, "rounds", "is_causal"),
+    "lax.erfc": Function(np.vectorize(math.erfc, [float]), "rounds", is_gentle=True),
+    "lax.cumlogsumexp": Function(np.logaddexp.accumulate, "rounds", "axis", is_gentle=True),
+    "lax.associative_scan": Function(np.cumsum, "polynomial", "axis"),
     "lax.ragged_dot": Function(_ragged_dot, "polynomial", indices=1),
 }

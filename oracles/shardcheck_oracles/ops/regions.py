@@ -7,11 +7,11 @@ parameters of each region. The type rules are in `infer`, and the meanings in `e
 from collections.abc import Sequence
 from typing import Literal
 
-from shardcheck_oracles.mesh import Sharding
+from shardcheck_oracles.mesh import Mesh, Sharding
 from shardcheck_oracles.ops.base import Op
 from shardcheck_oracles.tensor import Ints, require
 
-Wrapper = Literal["jit", "custom_vjp", "custom_jvp", "checkify", "auto_axes"]
+Wrapper = Literal["jit", "custom_vjp", "custom_jvp", "checkify", "auto_axes", "explicit_axes"]
 
 
 class RegionOp(Op, frozen=True):
@@ -66,7 +66,7 @@ class Switch(RegionOp, frozen=True):
 class Remat(RegionOp, frozen=True):
     """Runs the body, which a gradient recomputes."""
 
-    saved: Literal["nothing", "dots", "offloaded_dots"] = "nothing"
+    saved: Literal["nothing", "dots", "offloaded_dots", "everything"] = "nothing"
     closes: bool = False
     """Whether the body closes over all operands but the first."""
 
@@ -80,6 +80,11 @@ class Call(RegionOp, frozen=True):
     @property
     def name(self) -> str:
         return self.how
+
+    def mesh_within(self, mesh: Mesh) -> Mesh:
+        if self.how == "explicit_axes":
+            return mesh.with_kind("explicit")
+        return mesh.with_kind("auto") if self.how == "auto_axes" else mesh
 
 
 class Vmap(RegionOp, frozen=True):

@@ -36,11 +36,10 @@ def _may_hold_such_a_step(site: Site, entry: Entry) -> bool:
 
     The entry's message or its condition on the partitioner's input must then tell it apart.
     """
-    is_call = isinstance(site.op, ops.Library)
-    by_message = entry.distinctive and (is_call or site.batched or steps.differentiated(site))
-    by_condition = entry.condition and entry.cures == ("replicate",) and is_call
+    expands = isinstance(site.op, ops.Library) or site.batched or steps.differentiated(site)
+    is_told_apart = entry.distinctive or (entry.condition and entry.cures == ("replicate",))
     surroundings = [name for name in entry.step if name in steps.OF_SURROUNDINGS]
-    return bool(by_message or by_condition) and is_such_a_step(site, (), surroundings)
+    return expands and bool(is_told_apart) and is_such_a_step(site, (), surroundings)
 
 
 def culprits(entry: Entry, places: Iterable[Site], *, widely: bool = False) -> frozenset[int]:

@@ -68,6 +68,7 @@ def _sites(
         )
         yield Site(case, step, operands, results, mesh, within)
         inner = mesh.with_manual(step.op.axes) if isinstance(step.op, ops.ShardMap) else mesh
+        inner = step.op.mesh_within(inner) if isinstance(step.op, ops.Call) else inner
         for region in step.regions:
             yield from _sites(case, types, region, inner, (*within, step.op))
 

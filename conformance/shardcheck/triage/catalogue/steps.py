@@ -14,13 +14,17 @@ from shardcheck_oracles.mesh import Mesh, Sharding, SubAxis
 OF_SURROUNDINGS = (
     "partitioned", "partly_manual", "transposed", "differentiated", "batched", "empty",
     "on_explicit_axes", "on_several_axes", "has_a_unit_axis", "has_partial_sums",
-    "in_shardys_module", "in_nested_shard_maps", "under_checkify",
+    "in_shardys_module", "in_nested_shard_maps", "under_checkify", "is_eager",
 )  # fmt: skip
 """The tests that do not ask what the step's op is."""
 
 
 def under_checkify(site: Site) -> bool:
     return any(op.name == "checkify" for op in site.within)
+
+
+def is_eager(site: Site) -> bool:
+    return site.case.execution == "eager"
 
 
 def partitioned(site: Site) -> bool:
