@@ -43,7 +43,7 @@ def widened(step: Step) -> Step:
 
 def hidden_kinks(step: Step, operands: Sequence[Sequence[Value]]) -> list[Array]:
     """A clamp's derivative is open at a tie, even of two values that always move together."""
-    if not isinstance(step.op, ops.Clamp):
+    if not isinstance(step.op, ops.Clamp) or operands[1][0].array.dtype.kind != "f":
         return []
     count = max(map(len, operands))
     by_device = ([lanes[lane % len(lanes)].array for lanes in operands] for lane in range(count))

@@ -48,7 +48,7 @@ _SOURCES = {
     "vmap(jax.random.uniform)": (
         f"jax.vmap(lambda k: jax.random.uniform(k, {{shape}}, jnp.float32))({_KEY})"
     ),
-    "moves of keys": f"jax.random.key_data(jnp.concatenate([{_KEY}[1:], {_KEY}]).T.ravel())",
+    "moves of keys": f"jax.random.key_data(jnp.concatenate([{_KEY}] * 2).T.ravel())",
 }
 _PRODUCTS = (
     "jnp.matmul", "jnp.tensordot", "jnp.vdot", "jnp.convolve", "jnp.correlate", "lax.ragged_dot",

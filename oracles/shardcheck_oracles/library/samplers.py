@@ -68,7 +68,7 @@ def _of_each_key(keys: Array, shape: Ints) -> Array:
 
 def _moved_keys(keys: Array) -> Array:
     require(keys.shape[-1] == 2, "a key has two words")
-    return np.concatenate([keys[1:], keys]).T.reshape(2, -1).T
+    return np.concatenate([keys, keys]).T.reshape(2, -1).T
 
 
 FUNCTIONS = {

@@ -232,6 +232,7 @@ CURES = {
     "no_cropping": Cure("slice the input, in place of negative padding", _uncropped),
     "no_partial_sums": Cure("do without reduced and unreduced", _without_partial_sums),
     "gather_to_varying": Cure("gather to 'varying'", lambda p: p.with_op(to="varying")),
+    "check_vma": Cure("leave check_vma on", lambda p: p.with_op(check_vma=True)),
     "one_group": Cure("use groups of one size", lambda p: p.with_op(groups=None)),
     "whole_axes": Cure("give the mesh an axis for each sub-axis", _on_whole_axes),
     "off_coprime_axes": Cure("split only along axes that divide each other", _off_coprime_axes),

@@ -14,13 +14,25 @@ from shardcheck_oracles.mesh import Mesh, Sharding, SubAxis
 OF_SURROUNDINGS = (
     "partitioned", "partly_manual", "transposed", "differentiated", "batched", "empty",
     "on_explicit_axes", "on_several_axes", "has_a_unit_axis", "has_partial_sums",
-    "in_shardys_module", "in_nested_shard_maps", "under_checkify", "is_eager",
+    "in_shardys_module", "in_nested_shard_maps", "under_checkify", "is_eager", "under_a_named_batch", "in_shard_map",
 )  # fmt: skip
 """The tests that do not ask what the step's op is."""
 
 
 def under_checkify(site: Site) -> bool:
     return any(op.name == "checkify" for op in site.within)
+
+
+def under_a_named_batch(site: Site) -> bool:
+    return any(isinstance(op, ops.Vmap) and op.spmd_axes for op in site.within)
+
+
+def in_shard_map(site: Site) -> bool:
+    return bool(site.mesh.named("manual"))
+
+
+def unchecked_with_unreduced_operand(site: Site) -> bool:
+    return not site.op.check_vma and any(spec.unreduced for spec in site.op.in_specs)
 
 
 def is_eager(site: Site) -> bool:
