@@ -39,6 +39,7 @@ def _neighbours(entry: Entry, case: Case) -> list[Iterator[Case]]:
         iter(cures.cured(case, entry, matching.culprits(entry, sites(case)))),
         *(edit(case) for edit in simplify.EDITS),
         map(pruned, cuts),
+        map(pruned, itertools.chain(Cuts(case).unwrappings(), Cuts(case).bypasses())),
     ]
 
 
