@@ -22,7 +22,7 @@ _LONGEST_MESSAGE = 2000
 _NO_SUCH_OPTION = "INVALID_ARGUMENT: No such compile option"
 _REFUSALS = (NotImplementedError, ValueError, TypeError, RuntimeError)
 _RULE = re.compile(
-    r"_\w+_(transpose|batch|batching|batcher|jvp)(_rule|_fancy|_lhs|_rhs)?|\w+_(batcher|error_check)"
+    r"_\w+_(transpose|batch|batching|jvp)(_rule|_fancy|_lhs|_rhs)?|\w+_(batcher|error_check)"
 )
 _DISAGREEMENT = re.compile(
     r"same shardings?|incompatible shardings|must be equal|should be sharded the same|equal shardings"

@@ -94,8 +94,9 @@ def typed(name: str, op: Any, operands: Any, specs: Any, retried: list[Any]) -> 
     return jax.sharding.auto_axes(same_structure, axes=explicit, out_sharding=specs)(*summed)
 
 
-def while_explicit(spec: Any) -> Any:
-    return spec if jax.sharding.get_abstract_mesh().explicit_axes else None
+def while_explicit(spec: Any) -> dict[str, Any]:
+    """Older versions of some functions have no such argument."""
+    return {"out_sharding": spec} if jax.sharding.get_abstract_mesh().explicit_axes else {}
 
 
 def with_spec(x: Any, spec: Any) -> Any:

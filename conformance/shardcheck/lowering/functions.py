@@ -143,7 +143,7 @@ class Writer:
             out = ""
             if explicit and (sharding := step.sharding()):
                 spec = spec_source(sharding.only(explicit), short=True)
-                out = f", out_sharding={f'while_explicit({spec})' if wrapped else spec}"
+                out = f", **while_explicit({spec})" if wrapped else f", out_sharding={spec}"
             source = op_source(op, args, [self.types[value] for value in step.operands], out, mesh)
         if not wrapped:
             return source

@@ -89,13 +89,19 @@ def selects_from_padded_shards(node: Node) -> bool:
     )
 
 
+def _is_negative(constant: Node) -> bool:
+    """The partitioner divides toward zero, so such a start seems to be in the first shard."""
+    return constant.instruction.operands.startswith("-")
+
+
 def updates_within_one_shard(node: Node) -> bool:
     """The partitioner knows that only of a single element, or where the start is a constant."""
     if node.opcode != "dynamic-update-slice":
         return False
     update, *starts = node.operands[1:]
     fits = [
-        part == 1 or (start.opcode == "constant" and part <= per_shard(size, shards))
+        part == 1
+        or (start.opcode == "constant" and (part <= per_shard(size, shards) or _is_negative(start)))
         for part, size, shards, start in zip(
             update.shape, node.shape, node.shards, starts, strict=True
         )

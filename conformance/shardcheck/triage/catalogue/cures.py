@@ -200,6 +200,15 @@ def _off_coprime_axes(patient: Patient) -> Case:
     )
 
 
+def _shortened(patient: Patient) -> Case:
+    def shorter(step: Step) -> list[Step]:
+        assert isinstance(step.op, ops.FarSlice)
+        length, stride = 1 << 12, min(step.op.stride, 2)
+        return [replace(step, op=replace(step.op, length=length, start=length // 2, stride=stride))]
+
+    return patient.rewritten(shorter)
+
+
 def _unsplit(patient: Patient) -> Case:
     return refitted(map_shardings(patient.case, lambda each: Sharding.replicated(len(each.dims))))
 
@@ -233,6 +242,7 @@ CURES = {
     "no_partial_sums": Cure("do without reduced and unreduced", _without_partial_sums),
     "gather_to_varying": Cure("gather to 'varying'", lambda p: p.with_op(to="varying")),
     "check_vma": Cure("leave check_vma on", lambda p: p.with_op(check_vma=True)),
+    "stay_below_31_bits": Cure("keep each dimension below 2**31", _shortened),
     "one_group": Cure("use groups of one size", lambda p: p.with_op(groups=None)),
     "whole_axes": Cure("give the mesh an axis for each sub-axis", _on_whole_axes),
     "off_coprime_axes": Cure("split only along axes that divide each other", _off_coprime_axes),

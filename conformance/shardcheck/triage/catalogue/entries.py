@@ -117,7 +117,9 @@ def _read(name: str, **shared: object) -> dict[str, Entry]:
     }
 
 
-ENTRIES = _read("faults.toml") | _read("rule_faults.toml") | _read("gpu_faults.toml", compilers=["gpu"])
+ENTRIES = (
+    _read("faults.toml") | _read("rule_faults.toml") | _read("gpu_faults.toml", compilers=["gpu"])
+)
 SHARED_CAUSES: dict[str, str] = msgspec.toml.decode(
     (_FOLDER / "catalogue/causes.toml").read_bytes()
 )

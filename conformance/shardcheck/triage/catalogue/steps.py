@@ -14,7 +14,8 @@ from shardcheck_oracles.mesh import Mesh, Sharding, SubAxis
 OF_SURROUNDINGS = (
     "partitioned", "partly_manual", "transposed", "differentiated", "batched", "empty",
     "on_explicit_axes", "on_several_axes", "has_a_unit_axis", "has_partial_sums",
-    "in_shardys_module", "in_nested_shard_maps", "under_checkify", "is_eager", "under_a_named_batch", "in_shard_map",
+    "in_shardys_module", "in_nested_shard_maps", "under_checkify", "is_eager",
+    "under_a_named_batch", "in_shard_map",
 )  # fmt: skip
 """The tests that do not ask what the step's op is."""
 
@@ -327,11 +328,13 @@ def uses_sub_axes(site: Site) -> bool:
 
 def _made_unreduced(site: Site) -> list[Sharding]:
     made = site.case.outputs if site.leaving else site.step.shardings
-    return [each for each in made if each and each.unreduced and isinstance(site.op, ops.Reshard)]
+    return [each for each in made if each and each.unreduced]
 
 
 def unreduces(site: Site) -> bool:
-    return bool(_made_unreduced(site))
+    """Written so, or as the gradient of a move to `reduced`."""
+    to_reduced = any(each and each.reduced for each in site.step.shardings)
+    return bool(_made_unreduced(site)) or (site.transposed and to_reduced)
 
 
 def unreduces_unequal_axes(site: Site) -> bool:
@@ -433,6 +436,17 @@ def scatters_in_loop(site: Site) -> bool:
     """Written as one, or as the gradient of a gather."""
     kind = ops.Windowed if site.transposed else ops.Scatter
     return isinstance(site.op, kind) and _in_loop(site)
+
+
+def counts_in_strides(site: Site) -> bool:
+    """Whether the body adds a constant other than 1 or -1 to something."""
+    steps = site.step.regions[-1].steps
+    scalars = [s.op for s in steps if isinstance(s.op, ops.Constant) and not s.op.type.rank]
+    return any(op.type.traits.integral and abs(int(op.reference())) > 1 for op in scalars)
+
+
+def reaches_past_31_bits(site: Site) -> bool:
+    return bool(site.op.length > 2**31 - 1)
 
 
 def has_inclusive_bound(site: Site) -> bool:
