@@ -18,7 +18,7 @@ from shardcheck_oracles.case import Case
 
 _ENTROPY_BYTES = 1 << 14
 _STEERED_CASES = 2000
-_CANDIDATES = {"programs": 20, "transforms": 16, "collectives": 8, "training": 1}
+_CANDIDATES = {"programs": 20, "transforms": 8, "collectives": 8, "training": 1}
 _FEW_CANDIDATES = 4
 """For the suites that soon have little left to add.
 

@@ -13,7 +13,8 @@ def test_the_list_covers_every_op_law_and_known_fault():
     # A released list never changes: a new one gets a new version.
     assert listed.sha256 == "ea988560411a3d3117d2613ae3dcfd3bde550236a68885853fa3c0c7715cba7e"
     ops = {use.op for case in listed.cases for use in coverage.uses(case)}
-    assert set(coverage.all_op_names()) - ops == {"offload"}  # It is newer than the list.
+    newer_than_the_list = {"offload", "callback", "far_slice"}
+    assert set(coverage.all_op_names()) - ops == newer_than_the_list
     for tier in mustpass.TIERS:
         laws = {case.law.name for case in listed.for_tier(tier) if case.law}
         assert laws >= {law.name for law in LAWS.values() if 2**law.parts <= tier}

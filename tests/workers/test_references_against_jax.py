@@ -11,10 +11,13 @@ from interpreter import lowered
 from shardcheck.storage import formats
 from shardcheck_generators import growth
 from shardcheck_generators.choices import strategy
-from shardcheck_generators.steps import regions
+from shardcheck_generators.steps import matrices, regions
 from shardcheck_generators.stream import drawer
 from shardcheck_generators.suites import programs, transforms
+from shardcheck_generators.suites.library import LIBRARY, calls
 from shardcheck_generators.target import Target
+from shardcheck_oracles.expected import expected_outputs
+from shardcheck_oracles.library import FUNCTIONS
 from shardcheck_oracles.rewrite import on_one_device
 
 RECIPES = [recipe for recipe in growth.PLAIN + regions.RECIPES if recipe.name != "shard_map"]
@@ -44,6 +47,31 @@ def test_exact_differences_agree_with_unsharded_jax(topic, backend):
     verdicts = [backend.first.judged(case).verdict for case in cases]
     assert set(verdicts) <= {"pass", "inconclusive"}
     assert verdicts.count("pass") >= 8
+
+
+def test_every_library_function_agrees_with_unsharded_jax(backend):
+    recipes = (*LIBRARY, matrices.FACTORIZE)
+    draw = drawer(strategy(lambda choose: calls("test", recipes, choose, Target(2))))
+    cases = filter(None, (on_one_device(draw(str(i))) for i in range(4000)))
+    unconfirmed = set(FUNCTIONS)
+    for case in cases:
+        if unconfirmed & set(case.program.op_names()[-1:]):
+            outcome = backend.first.judged(case)
+            assert not outcome.failed, (case.program.op_names(), outcome.detail)
+            unconfirmed -= set(case.program.op_names()) if outcome.verdict == "pass" else set()
+        if not unconfirmed:
+            break
+    assert unconfirmed == set()
+
+
+@pytest.mark.parametrize("topic", ["nonlinear_grad", "composed"])
+def test_differences_agree_with_unsharded_jax_and_would_show_a_tenth_too_much(topic, backend):
+    draw = drawer(strategy(lambda choose: transforms.composed(topic, choose, Target(2))))
+    cases = list(filter(None, (on_one_device(draw(str(i))) for i in range(40))))
+    assert "mismatch" not in [backend.first.judged(case).verdict for case in cases]
+    wanted = [expected_outputs(case)[0] for case in cases]
+    tight = [(v.spread < 0.1 * abs(v.array)).any() for v in wanted if v.array.any()]
+    assert sum(tight) > 0.8 * len(tight)
 
 
 def test_references_agree_with_stablehlos_interpreter(tmp_path):

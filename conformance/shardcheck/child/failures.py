@@ -24,9 +24,7 @@ _REFUSALS = (NotImplementedError, ValueError, TypeError, RuntimeError)
 _RULE = re.compile(
     r"_\w+_(transpose|batch|batching|jvp)(_rule|_fancy|_lhs|_rhs)?|\w+_(batcher|error_check)"
 )
-_DISAGREEMENT = re.compile(
-    r"same shardings?|incompatible shardings|must be equal|should be sharded the same|equal shardings"
-)
+_DISAGREEMENT = re.compile(r"(same|incompatible|equal) sharding|must be equal|sharded the same")
 
 Retried = Iterable[tuple[str, Exception]]
 """Each op that raised something on explicit axes, and that was then tried on automatic ones."""

@@ -14,6 +14,7 @@ from shardcheck_oracles.run import Environment
 
 def all_primitives() -> list[str]:
     """JAX keeps no list of them."""
+    gc.unfreeze()
     return sorted({each.name for each in gc.get_objects() if issubclass(type(each), Primitive)})
 
 

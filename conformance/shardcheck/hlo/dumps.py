@@ -91,9 +91,11 @@ class Dump:
             stages.append(Stage(name, path.read_text()))
         first = next((n for n, each in enumerate(stages) if each.compiler_pass in _PARTITIONING), 0)
         final = self.final()
-        return stages[:first], stages[first:] + (
-            [Stage("buffer-assignment", final)] if final else []
-        )
+        # The partitioner's own last passes are dumped before it is.
+        whole = [
+            each for each in stages[:first] if not re.search(r"^ENTRY \S*_spmd", each.text, re.M)
+        ]
+        return whole, stages[first:] + ([Stage("buffer-assignment", final)] if final else [])
 
     def stages(self) -> list[Stage]:
         """Each form that the program for one device took, from the partitioner's to the last."""

@@ -13,10 +13,9 @@ from shardcheck_oracles.rewrite import expand_steps
 
 
 def strikes(regression: Regression, step: Step, types: Types) -> bool:
-    type_ = types[step.results[0]]
+    type_ = types[step.results[-1]]
     return (
         type(step.op).__name__ in regression.ops
-        and len(step.results) == 1
         and type_.dtype != "bool"
         and regression.dtype in (None, type_.dtype)
         and regression.rank in (None, type_.rank)
@@ -32,12 +31,12 @@ def regressed(case: Case, regression: Regression) -> Case:
     fresh = itertools.count(max(types, default=0) + 1)
 
     def doubled(step: Step) -> list[Step]:
-        sharding = step.sharding()
+        sharding = step.sharding(-1)
         is_replicated = sharding is not None and not (sharding.splitting or sharding.unreduced)
         if case.mesh.size == 1 or is_replicated or not strikes(regression, step, types):
             return [step]
         right = next(fresh)
-        twice = Step(step.results, ops.Binary("add"), (right, right), step.shardings)
-        return [replace(step, results=(right,)), twice]
+        twice = Step(step.results[-1:], ops.Binary("add"), (right, right), step.shardings[-1:])
+        return [replace(step, results=(*step.results[:-1], right)), twice]
 
     return expand_steps(case, doubled)

@@ -46,7 +46,7 @@ def _regressions(entry: Entry, confinement: str, cases: Sequence[Case]) -> Itera
     counts: Counter[Regression] = Counter()
     for site in (site for case in cases for site in sites(case) if not site.leaving):
         if strikes(everywhere, site.step, case_types(site.case)):
-            result = site.results[0]
+            result = site.results[-1]
             confined = everywhere._replace(rank=result.rank)
             if confinement == "/one-type":
                 confined = everywhere._replace(dtype=result.dtype)

@@ -11,13 +11,15 @@ import msgspec
 from msgspec import Struct
 
 from shardcheck.errors import UsageError
+from shardcheck_oracles import effort, ops
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.expected import expected_outputs
 from shardcheck_oracles.infer import case_types
 from shardcheck_oracles.run import FORMAT
-from shardcheck_oracles.tensor import InvalidCaseError
+from shardcheck_oracles.tensor import InvalidCaseError, require
 
 MAX_FILE_BYTES = 256 << 20
+_MOST_REFERENCES = 10_000_000
 
 
 class _Versioned(Struct):
@@ -75,6 +77,11 @@ def validated(case: Case, origin: object) -> Case:
     try:
         case_types(case)
         for side in case.sides:
+            if any(isinstance(step.op, ops.Derivative) for step in side.program.walk()):
+                affordable = effort.references(side) <= _MOST_REFERENCES
+                require(
+                    affordable, f"its derivatives take over {_MOST_REFERENCES:,} steps to judge"
+                )
             expected_outputs(side)
     except InvalidCaseError as error:
         raise UsageError(f"{origin} is not a valid case: {error}") from None

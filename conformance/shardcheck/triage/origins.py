@@ -17,7 +17,6 @@ from shardcheck.triage.shrinking.cuts import Cuts
 from shardcheck.triage.shrinking.shrink import is_valid
 from shardcheck_oracles import judge, ops
 from shardcheck_oracles.case import Case
-from shardcheck_oracles.compiling import PARTITIONER
 from shardcheck_oracles.expected import expected_outputs
 from shardcheck_oracles.infer import case_types
 from shardcheck_oracles.outcome import RAISED_IN, Outcome, Witness
@@ -37,6 +36,8 @@ def _in_pass(name: str) -> Origin:
 
 def _imported(text: str | None, case: Case) -> Case | None:
     """A module that has not been partitioned, on the case's own data."""
+    if any(each.unreduced for each in (*case.outputs, *(i.sharding for i in case.inputs))):
+        return None  # JAX gives such a value more dimensions.
     with contextlib.suppress(UsageError, InvalidCaseError):
         read = read_module(text, "the dump").case if text else None
         if read and [each.type for each in read.inputs] == [each.type for each in case.inputs]:
@@ -70,23 +71,25 @@ def _first_wrong(stages: Sequence[Stage], is_wrong: Callable[[str], bool]) -> St
 
 def _of_wrong_value(finding: Finding, dump: Dump) -> Origin | None:
     case, (whole, local) = finding.case, dump.both_halves()
+    if finding.partitioned == "right" or judge.is_bitwise(case):
+        return Origin("runtime")
     if _means_something_else(dump.first(), case):
         return Origin("tracing")
     if early := _first_wrong(whole, lambda text: _means_something_else(text, case)):
         return _in_pass(early.compiler_pass)
     if name := finding.outcome.compiler_pass:
         return _in_pass(name)
-    if finding.partitioned == "right" or judge.is_bitwise(case):
-        return Origin("runtime")
     if not (limits.can_pack(case) and limits.can_screen(case)):
-        return _in_pass(PARTITIONER) if finding.partitioned == "wrong" else None
+        return None
 
     def is_wrong(text: str) -> bool:
         return machine.judged([case], text, Witness())[0].verdict == "mismatch"
 
     # A module of the wrong shape may never get to the last pass.
     stage = _first_wrong(local[:1], is_wrong) or _first_wrong(local, is_wrong)
-    return stage and _in_pass(stage.compiler_pass)
+    if stage is None or (stage is local[0] and _imported(dump.first(), case) is None):
+        return None  # Without a right program before it, nothing is shown of the partitioner.
+    return _in_pass(stage.compiler_pass)
 
 
 def _of_an_error(outcome: Outcome, dump: Dump, case: Case) -> Origin | None:

@@ -203,7 +203,9 @@ class _AnnotatedBody(Body):
             specs = self.module.annotated(i, "xla.sdy.in_shardings")
             local = self.module.fresh(i.types).numbers
             for number, arg, type_, spec in zip(local, args, i.types, specs, strict=True):
-                whole = spec if target.startswith("xla") else self.module.shardings.get(arg)
+                # Without Shardy's own attributes, it is the operand that says how it is split.
+                is_listed = _frontend(i, "xla.sdy.in_shardings")
+                whole = spec if is_listed else self.module.shardings.get(arg)
                 given = whole or Sharding.replicated(type_.rank)
                 self.entering[number] = (arg, given, _manual_axes(i, spec, self.module))
             return local
@@ -250,7 +252,8 @@ class _AnnotatedBody(Body):
 def _manual_axes(i: Instruction, spec: Sharding | None, module: Importer) -> Sharding | None:
     if spec is None or spec.mesh is None:
         return None
-    listed = _frontend(i, "xla.sdy.manual_axes")
+    own = re.search(r", manual=(\{.*?\})", i.attributes)
+    listed = own[1] if own else _frontend(i, "xla.sdy.manual_axes")
     axes = named_axes(listed) if listed else (MANUAL,)
     return Sharding((spec.mesh.ordered(axes),), mesh=spec.mesh)
 

@@ -45,6 +45,16 @@ def dilates_a_whole_operand(node: Node) -> bool:
     )
 
 
+def exchanges_dilated_halos(node: Node) -> bool:
+    """Where a shard's first window does not start on an element."""
+    return any(
+        slide.window.base_dilation > 1
+        and not slide.is_padded_and_sliced
+        and slide.leaves_padding_to_the_window
+        for slide in slides(node)
+    )
+
+
 def dilates_and_pads_after(node: Node) -> bool:
     return any(s.window.base_dilation > 1 and s.window.high > 0 for s in slides(node))
 

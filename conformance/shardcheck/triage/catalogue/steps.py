@@ -36,6 +36,10 @@ def unchecked_with_unreduced_operand(site: Site) -> bool:
     return not site.op.check_vma and any(spec.unreduced for spec in site.op.in_specs)
 
 
+def takes_a_reduced_operand(site: Site) -> bool:
+    return any(spec.reduced for spec in site.op.in_specs)
+
+
 def is_eager(site: Site) -> bool:
     return site.case.execution == "eager"
 

@@ -1,0 +1,58 @@
+"""Errors in JAX's own rules are findings, and only listed refusals are not."""
+
+import pytest
+
+from shardcheck_oracles import ops
+from shardcheck_oracles.program import Step
+from support import case_of, given, mesh, saved, shardcheck, spec, summary, under_stock
+
+BREAKING = """
+def broken(*args, **options):
+    raise {}
+jax.numpy.flip = jax.lax.neg = broken
+"""
+DISAGREEING = "jax._src.core.ShardingTypeError('All operands should have the same sharding')"
+CALL, PLAIN = ops.Library("jnp.flip", (("axis", 0),)), ops.Unary("negate")
+
+
+@pytest.mark.parametrize(
+    ("error", "op", "kind", "status"),
+    [
+        ("ValueError('a rule has tripped')", PLAIN, "auto", 1),
+        ("NotImplementedError('some day')", PLAIN, "auto", 3),
+        (DISAGREEING, CALL, "explicit", 1),
+    ],
+)
+def test_an_error_while_tracing_is_never_a_pass(error, op, kind, status, tmp_path):
+    case = case_of(mesh(kind, x=2), [given([1, 2], spec("x"))], [Step((1,), op, (0,))], spec("x"))
+    path, out = saved(case, tmp_path / "case.json"), tmp_path / "out"
+    environment = under_stock(tmp_path, BREAKING.format(error))
+    ran = shardcheck("replay", path, "--out", out, env=environment)
+    assert ran.returncode == status, ran.stdout + ran.stderr
+    assert [each["known"] for each in summary(out)["findings"]] == [None] * (status == 1)
+    assert ("stage   JAX's tracing" in ran.stdout) == (status == 1)
+
+
+def test_a_hunt_finds_a_broken_rule_by_tracing_alone(tmp_path):
+    code = """
+    from jax._src.interpreters import ad
+    from shardcheck.child import screen
+    def broken(*args, **options):
+        raise KeyError("lost")
+    ad.primitive_jvps[jax.lax.mul_p] = broken
+    ad.primitive_linearizations.pop(jax.lax.mul_p, None)
+    screen.screen = lambda cases, environment: screen.Failure("inconclusive", "not today")
+    """
+    options = ("--seconds", 6, "--seed", 1, "--workers", 1, "--corpus", tmp_path / "corpus")
+    ran = shardcheck("hunt", *options, "--out", tmp_path / "out", env=under_stock(tmp_path, code))
+    assert ran.returncode == 1, ran.stdout + ran.stderr
+    assert "KeyError in broken" in ran.stdout
+    assert summary(tmp_path / "out")["traced"] > 0
+
+
+def test_reach_names_what_a_run_left_out(tmp_path):
+    case = case_of(mesh(x=2), [given([1, 2], spec("x"))], [Step((1,), CALL, (0,))], spec("x"))
+    shardcheck("replay", saved(case, tmp_path / "case.json"), "--out", tmp_path / "out")
+    primitives, handlers = shardcheck("reach", tmp_path / "out").stdout.split("handlers of")
+    assert ("rev" in primitives.split(), "cumsum" in primitives.split()) == (False, True)
+    assert ("reverse" in handlers.split(), "sort" in handlers.split()) == (False, True)
