@@ -88,10 +88,13 @@ def typed(name: str, op: Any, operands: Any, specs: Any, retried: list[Any]) -> 
         results = op(*args)
         return tuple(results) if isinstance(results, list) else results
 
-    # Automatic axes have no partial sums.
-    plain = (P(*dimensions(jax.typeof(x).sharding.spec)) for x in operands)
-    summed = map(with_spec, operands, plain, strict=True)
-    return jax.sharding.auto_axes(same_structure, axes=explicit, out_sharding=specs)(*summed)
+    def summed(x: Any) -> Any:
+        """Automatic axes take no unreduced value."""
+        spec = jax.typeof(x).sharding.spec
+        return with_spec(x, P(*dimensions(spec))) if spec.unreduced else x
+
+    operands = map(summed, operands)
+    return jax.sharding.auto_axes(same_structure, axes=explicit, out_sharding=specs)(*operands)
 
 
 def while_explicit(spec: Any) -> dict[str, Any]:

@@ -45,14 +45,8 @@ def dilates_a_whole_operand(node: Node) -> bool:
     )
 
 
-def exchanges_dilated_halos(node: Node) -> bool:
-    """Where a shard's first window does not start on an element."""
-    return any(
-        slide.window.base_dilation > 1
-        and not slide.is_padded_and_sliced
-        and slide.leaves_padding_to_the_window
-        for slide in slides(node)
-    )
+def dilates_a_split_operand(node: Node) -> bool:
+    return any(slide.window.base_dilation > 1 and not slide.is_held_whole for slide in slides(node))
 
 
 def dilates_and_pads_after(node: Node) -> bool:
