@@ -127,9 +127,10 @@ def with_custom_jvp(function: Any) -> Any:
 
 
 def with_checks(function: Any) -> Any:
-    def checked(x: Any, *rest: Any) -> Any:
-        checkify.check(jnp.all(x == x), "a user's own check")
-        return function(x, *rest)
+    def checked(*args: Any) -> Any:
+        for x in args[:1]:
+            checkify.check(jnp.all(x == x), "a user's own check")
+        return function(*args)
 
     return checkify.checkify(checked, checkify.all_checks)
 

@@ -45,8 +45,10 @@ def dilates_a_whole_operand(node: Node) -> bool:
     )
 
 
-def dilates_a_split_operand(node: Node) -> bool:
-    return any(slide.window.base_dilation > 1 and not slide.is_held_whole for slide in slides(node))
+def dilates_a_split_dimension(node: Node) -> bool:
+    """An operand that is whole may be split to match a split kernel, and then has halos too."""
+    is_windowed = node.opcode in ("convolution", "reduce-window")
+    return is_windowed and any(slide.window.base_dilation > 1 for slide in slides(node))
 
 
 def dilates_and_pads_after(node: Node) -> bool:
