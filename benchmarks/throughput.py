@@ -1,11 +1,12 @@
 """Cases per CPU-second: `hunt` against a plain loop on the same cases.
 
-python benchmarks/throughput.py [--target NAME] [CASES [SAMPLE]]
+python benchmarks/throughput.py [--target NAME] [CASES [SAMPLE [SECONDS]]]
 
-The plain loop runs every SAMPLE-th case.
+The plain loop runs every SAMPLE-th case. With SECONDS, the hunt stops that soon after its start.
 """
 
 import contextlib
+import math
 import resource
 import time
 import traceback
@@ -40,6 +41,8 @@ def megabytes():
 
 PURPOSES = {
     "triage": "triage",
+    "repeated_faults": "triage",
+    "_failing_traces": "tracing alone",
     "_confirm": "real runs",
     "_note_passes": "finding the cases behind passes",
     "_check_together": "packs that fail only as a whole",
@@ -74,8 +77,10 @@ def judged_in(job):
     return [job] if isinstance(job, Case) else []
 
 
-def main(options, count=50_000, sample=50):
+def main(options, count=50_000, sample=50, most_seconds=math.inf):
     kept, memory, drawn, started, seed = [], {}, 0, cpu_seconds(), fresh_seed()
+
+    deadline = time.monotonic() + most_seconds
 
     def limited(jobs):
         nonlocal drawn
@@ -86,20 +91,23 @@ def main(options, count=50_000, sample=50):
                 if (drawn := drawn + 1) % (count // 5) == 0:
                     memory[drawn] = megabytes()
             yield job
-            if drawn >= count:
+            if drawn >= count or time.monotonic() > deadline:
                 return
 
     with timing_workers() as seconds, Backend(options) as backend:
         session = new_session(backend, "hunt")
         Hunt(session, seed, None, scratch() / "corpus").run(backend.checkers(1), 1, limited)
         report = session.finish(complete=True)
-    hunted = (cpu_seconds() - started) / drawn
+    # A variant that comes after one which spoils a pack is drawn, and never tried.
+    hunted = (cpu_seconds() - started) / (report.summary.screened + report.counts.total())
     seconds["the parent"] = time.process_time()
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10
     cases = [formats.parse_case(text, "the sample") for text in kept]
     plain = plain_loop(lambda _: cases, options)[0] / len(cases)
     print(f"{backend.environment}, seed {seed}: {drawn} cases, results in {report.folder}")
-    print(f"screened {report.summary.screened}, run {dict(report.counts)}")
+    print(
+        f"screened {report.summary.screened}, traced {report.summary.traced}, run {dict(report.counts)}"
+    )
     print(f"MB in the parent and the largest worker, by cases drawn: {memory}")
     print(f"peak MB of any worker: {peak}")
     print("ms a case:", *(f"{s / drawn * 1e3:.1f} {what};" for what, s in seconds.most_common()))
