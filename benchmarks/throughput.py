@@ -105,9 +105,8 @@ def main(options, count=50_000, sample=50, most_seconds=math.inf):
     cases = [formats.parse_case(text, "the sample") for text in kept]
     plain = plain_loop(lambda _: cases, options)[0] / len(cases)
     print(f"{backend.environment}, seed {seed}: {drawn} cases, results in {report.folder}")
-    print(
-        f"screened {report.summary.screened}, traced {report.summary.traced}, run {dict(report.counts)}"
-    )
+    summary = report.summary
+    print(f"screened {summary.screened}, traced {summary.traced}, run {dict(report.counts)}")
     print(f"MB in the parent and the largest worker, by cases drawn: {memory}")
     print(f"peak MB of any worker: {peak}")
     print("ms a case:", *(f"{s / drawn * 1e3:.1f} {what};" for what, s in seconds.most_common()))

@@ -32,8 +32,9 @@ def in_shard_map(site: Site) -> bool:
     return bool(site.mesh.named("manual"))
 
 
-def unchecked_with_unreduced_operand(site: Site) -> bool:
-    return not site.op.check_vma and any(spec.unreduced for spec in site.op.in_specs)
+def unchecked_with_an_unreduced_end(site: Site) -> bool:
+    op = site.op
+    return not op.check_vma and any(spec.unreduced for spec in op.in_specs + op.out_specs)
 
 
 def takes_a_reduced_operand(site: Site) -> bool:
