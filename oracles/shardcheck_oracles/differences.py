@@ -73,7 +73,9 @@ def _slope(function: Function, at: Array, middle: _Sample, along: Array) -> tupl
         return slope, np.array(np.inf)
     bend = abs(after.result + before.result - 2 * middle.result) / _STEP
     # The square covers a jump in the second derivative, which a central step does not cancel.
-    floor = (_OF_SLOPES + _STEP * steepest) * steepest + _OF_VALUES * abs(middle.values).max(initial=0)
+    floor = (_OF_SLOPES + _STEP * steepest) * steepest + _OF_VALUES * abs(middle.values).max(
+        initial=0
+    )
     return slope, bend + floor
 
 

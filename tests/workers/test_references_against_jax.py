@@ -55,7 +55,7 @@ def test_every_library_function_agrees_with_unsharded_jax(backend):
     cases = filter(None, (on_one_device(draw(str(i))) for i in range(4000)))
     unconfirmed = set(FUNCTIONS)
     for case in cases:
-        if unconfirmed & set(case.program.op_names()[-1:]):
+        if unconfirmed & set(case.program.op_names()):
             outcome = backend.first.judged(case)
             assert not outcome.failed, (case.program.op_names(), outcome.detail)
             unconfirmed -= set(case.program.op_names()) if outcome.verdict == "pass" else set()

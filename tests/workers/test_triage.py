@@ -79,7 +79,7 @@ def test_a_known_fault_is_shown_fails_its_script_and_fails_only_strict_runs(back
         _, (finding,) = session.check(backend.first, STRIDED_SLICE)
         assert (finding.known, finding.blame) == ("strided-slice-wrong-start", "sharding")
         assert session.finish(complete=True).status == strict
-    assert "not\n[3]" in run_script(tmp_path / "False").stdout
+    assert "wanted array([3]" in run_script(tmp_path / "False").stderr
 
 
 def test_a_known_fault_does_not_hide_a_new_one(tmp_path):

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
 
 from shardcheck.child import absent, compat, execute
 from shardcheck_oracles.case import Case
@@ -14,6 +13,8 @@ from shardcheck_oracles.run import Environment
 
 def all_primitives() -> list[str]:
     """JAX keeps no list of them."""
+    from jax.extend.core import Primitive
+
     gc.unfreeze()
     return sorted({each.name for each in gc.get_objects() if issubclass(type(each), Primitive)})
 

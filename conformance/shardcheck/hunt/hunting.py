@@ -41,9 +41,8 @@ _UNPACKED, _UNPACKED_CASES = topics.in_suites(("identities", "propagation")), 4
 
 _ON_DEVICES, _ON_DEVICES_CASES = [t for t in topics.TOPICS if t.name in topics.ON_DEVICES], 4
 """The same for cases that no simulator can run."""
-_TRACING_JOBS = 8
-"""In each period. Without a screen, there is one for every `_RUNS_PER_TRACING_JOB` cases."""
-_RUNS_PER_TRACING_JOB = 3
+_SCREENS_PER_TRACING_JOB, _RUNS_PER_TRACING_JOB = 125, 3
+"""The second is for a JAX that has no screen."""
 Job = list[Candidate] | Case | Traces
 
 
@@ -134,15 +133,16 @@ class Hunt:
             if self.backend.target.runs_code:
                 yield from itertools.islice(self.on_devices, _ON_DEVICES_CASES)
             yield from ([Candidate(next(self.unpacked), None)] for _ in range(_UNPACKED_CASES))
-            # A target's JAX is CPU's.
-            if self.backend.target.runs_code:
-                yield from (self.tracer.job() for _ in range(_TRACING_JOBS))
-            drawn = 0
+            drawn = traced_at = 0
             while drawn < _SAMPLE_PERIOD:
                 with self._lock:
                     batch = [each for each in self.explorer.batch() if is_affordable(each.case)]
                 # What the packer learns from one part, it can use for the next.
                 for part in itertools.batched(batch, _PACKED_AT_ONCE, strict=False):
+                    # A target's JAX is CPU's, so only that one is traced.
+                    if drawn >= traced_at and self.backend.target.runs_code:
+                        traced_at += _SCREENS_PER_TRACING_JOB
+                        yield self.tracer.job()
                     with self._lock:
                         packs = self.packer.packs(part)
                     drawn += sum(len(_cases(pack)) for pack in packs)

@@ -15,7 +15,7 @@ from shardcheck_oracles.bounds import Value
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.compiling import is_storable
 from shardcheck_oracles.expected import expected_outputs
-from shardcheck_oracles.infer import case_types
+from shardcheck_oracles.infer import case_types, program_types
 from shardcheck_oracles.run import Environment, Finding
 
 _IMPORTS = {
@@ -115,7 +115,7 @@ def _side_source(
             repeats=f"{case.repeats} if on_gpus else 0", bitwise=bitwise
         )
     return (
-        f"{case_source(case, case_types(case), retried)}\n\ninputs = [\n{inputs}]\n"
+        f"{case_source(case, program_types(case), retried)}\n\ninputs = [\n{inputs}]\n"
         "# An output, the devices whose buffers add up to a value, that value, and its tolerance.\n"
         f"wanted = [\n{wanted}]\n{check}"
     )

@@ -7,7 +7,7 @@ from shardcheck.lowering.functions import Writer
 from shardcheck.lowering.literals import array_source, spec_source
 from shardcheck_oracles.bounds import Value
 from shardcheck_oracles.case import Case
-from shardcheck_oracles.infer import case_types
+from shardcheck_oracles.infer import program_types
 from shardcheck_oracles.mesh import Mesh
 
 
@@ -64,7 +64,7 @@ def source(
     *,
     with_type: bool,
 ) -> str:
-    writer = Writer(case_types(case), retried)
+    writer = Writer(program_types(case), retried)
     function = writer.function("program", case.program, case.mesh)
     names = writer.names(case.program.params)
     found = ["found"] if len(wanted) == 1 else [f"found{place}" for place in range(len(wanted))]
