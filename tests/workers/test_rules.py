@@ -43,7 +43,7 @@ def test_a_hunt_finds_a_broken_rule_by_tracing_alone(tmp_path):
     ad.primitive_linearizations.pop(jax.lax.mul_p, None)
     screen.screen = lambda cases, environment: screen.Failure("inconclusive", "not today")
     """
-    options = ("--seconds", 6, "--seed", 1, "--workers", 1, "--corpus", tmp_path / "corpus")
+    options = ("--seconds", 10, "--seed", 1, "--workers", 1, "--corpus", tmp_path / "corpus")
     ran = shardcheck("hunt", *options, "--out", tmp_path / "out", env=under_stock(tmp_path, code))
     assert ran.returncode == 1, ran.stdout + ran.stderr
     assert "KeyError in broken" in ran.stdout

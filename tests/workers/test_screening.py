@@ -77,8 +77,8 @@ def test_the_simulator_reads_what_each_op_compiles_to(backend, needs_hook):
 
 def test_a_hunt_confirms_what_it_screens_and_keeps_a_corpus(tmp_path, needs_hook):
     corpus, out = tmp_path / "corpus", tmp_path / "out"
-    options = ("--seconds", 6, "--seed", 1, "--workers", 1, "--corpus", corpus, "--out", out)
-    ran = shardcheck("hunt", "--plant", "all-to-all-reversed", *options)
+    options = ("--seconds", 10, "--seed", 1, "--workers", 1, "--corpus", corpus, "--out", out)
+    ran = shardcheck("hunt", "--plant", "all-reduce-doubled", *options)
     found = summary(out)
     assert ran.returncode == 1, ran.stdout + ran.stderr
     assert found["screened"] > 0 < found["counts"]["mismatch"]

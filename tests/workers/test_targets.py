@@ -176,7 +176,7 @@ def test_an_abort_is_found_and_its_script_shows_it_with_no_gpu(
 
 
 def test_a_script_that_only_compiles_exits_with_0_once_the_abort_is_gone(tmp_path):
-    fails = "from shardcheck.child import dumps\ndumps.Dump.final = lambda _: os.abort()"
+    fails = "from shardcheck.hlo import dumps\ndumps.Dump.final = lambda _: os.abort()"
     with with_stand_in(tmp_path, fails) as backend:
         _, (finding,) = session_in(tmp_path / "out", backend).check(backend.first, psum_case())
     assert (finding.verdict, run_script(tmp_path / "out").returncode) == ("crash", 0)
@@ -184,7 +184,7 @@ def test_a_script_that_only_compiles_exits_with_0_once_the_abort_is_gone(tmp_pat
 
 FAULTY_PASS = """
 import re
-from shardcheck.child import dumps
+from shardcheck.hlo import dumps
 final, stages = dumps.Dump.final, dumps.Dump.stages
 def spoiled(text):
     return text and re.sub(r"(f32\\[\\] )add\\(", r"\\1maximum(", text)

@@ -129,10 +129,6 @@ class Hunt:
 
     def _jobs(self) -> Iterator[Job]:
         while True:
-            yield next(self.sample)
-            if self.backend.target.runs_code:
-                yield from itertools.islice(self.on_devices, _ON_DEVICES_CASES)
-            yield from ([Candidate(next(self.unpacked), None)] for _ in range(_UNPACKED_CASES))
             drawn = traced_at = 0
             while drawn < _SAMPLE_PERIOD:
                 with self._lock:
@@ -147,6 +143,10 @@ class Hunt:
                         packs = self.packer.packs(part)
                     drawn += sum(len(_cases(pack)) for pack in packs)
                     yield from packs
+            yield next(self.sample)
+            if self.backend.target.runs_code:
+                yield from itertools.islice(self.on_devices, _ON_DEVICES_CASES)
+            yield from ([Candidate(next(self.unpacked), None)] for _ in range(_UNPACKED_CASES))
 
     def _do(self, station: _Station, job: Job) -> None:
         if isinstance(job, Case):
