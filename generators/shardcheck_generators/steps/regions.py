@@ -58,6 +58,9 @@ class ManualBuilder(Builder):
 
     def may_check_vma(self) -> bool:
         is_outermost = not self.outer.mesh.named("manual")
+        # Nested regions are cast to vary along every manual axis, which a batch's must not.
+        if self.hidden and any(step.regions for step in self.steps):
+            return False
         return is_outermost and self.varies_enough and _can_check_vma(self.program(()))
 
     def close(

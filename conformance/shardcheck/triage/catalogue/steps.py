@@ -5,7 +5,7 @@ import math
 
 from shardcheck.lowering.source import needs_x64
 from shardcheck.triage.catalogue.sites import Site
-from shardcheck.triage.catalogue.watching import holds_nan, must_clamp
+from shardcheck.triage.catalogue.watching import holds_infinity, holds_nan, must_clamp
 from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.infer import case_types
@@ -288,6 +288,11 @@ def index_out_of_range(site: Site) -> bool:
 
 def meets_nan(site: Site) -> bool:
     return holds_nan(site.case)
+
+
+def sums_a_broadcast_infinity(site: Site) -> bool:
+    spread = (s for s in site.case.program.walk() if isinstance(s.op, ops.BroadcastInDim))
+    return any(site.step.operands[0] in s.results for s in spread) and holds_infinity(site.case)
 
 
 def one_of_nested_slices(site: Site) -> bool:

@@ -64,5 +64,9 @@ def must_clamp(case: Case, step: Step) -> bool:
     return False
 
 
+def holds_infinity(case: Case) -> bool:
+    return any(np.isinf(widen(value.array)).any() for value in case_values(case).values())
+
+
 def holds_nan(case: Case) -> bool:
     return any(np.any(value.array != value.array) for value in case_values(case).values())
