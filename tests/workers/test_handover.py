@@ -36,7 +36,7 @@ def test_scripts_are_short_and_use_the_public_api():
         lengths.append(sum(map(bool, script.splitlines())))
         # JAX has no public constructor of an unreduced array.
         assert "._src" not in script or any(i.sharding.unreduced for i in case.inputs)
-    assert statistics.median(lengths) <= 16
+    assert statistics.median(lengths) <= 15
 
 
 def run_script(entry, backend, folder):

@@ -33,6 +33,10 @@ _WRAPPED = {
 
 
 def _function(name: str, params: Sequence[str], body: Sequence[str]) -> list[str]:
+    """A value that is made only to be returned gets no name."""
+    last, _, expression = body[-2].partition(" = ") if body[1:] else ("", "", "")
+    if last.isidentifier() and body[-1] in (f"return {last}", f"return ({last},)"):
+        body = [*body[:-2], body[-1].replace(last, expression)]
     return [f"def {name}({', '.join(params)}):", *(f"    {line}" for line in body)]
 
 
