@@ -5,6 +5,7 @@ import contextlib
 import tempfile
 from collections.abc import Callable, Sequence
 
+import numpy as np
 from msgspec.structs import replace
 
 from shardcheck.errors import UsageError
@@ -147,7 +148,8 @@ def origin_of(finding: Finding, bench: Bench) -> Origin | None:
         elif case.execution.startswith("shardy") and not finding.outcome.mismatch:
             origin = Origin("shardy")
         else:
-            origin = _of_wrong_value(finding, dump)
+            with np.errstate(all="ignore"):
+                origin = _of_wrong_value(finding, dump)
         if origin and origin.stage != "tracing":
             case = _up_to_the_first_failure(bench, finding, dump.first())
     if origin is None or (step := _last_working_step(case)) is None:
