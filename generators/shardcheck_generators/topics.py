@@ -99,7 +99,7 @@ _CALLS = {
     "numpy_and_nn": (library_steps.RECIPES, 3.5),
     "random": (samplers.RECIPES, 0.5),
     "factorizations": ((matrices.FACTORIZE,), 0.5),
-    "callbacks": ((library_steps.CALLBACK,), 0.2),
+    "callbacks": (library_steps.CALLBACKS, 0.2),
 }
 _DERIVATIVES = {
     "grad": 3,
@@ -149,6 +149,7 @@ TOPICS: tuple[Topic, ...] = (
         Topic("programs", name, partial(programs.graph, name, recipes), weight)
         for name, (recipes, weight) in _PROGRAMS.items()
     ),
+    Topic("programs", "special_values", programs.special_values, 0.3),
     Topic("programs", "blocks", programs.block, 0.5),
     *(
         Topic("programs", name, partial(library.calls, name, recipes), weight)

@@ -11,7 +11,7 @@ from interpreter import lowered
 from shardcheck.storage import formats
 from shardcheck_generators import growth
 from shardcheck_generators.choices import strategy
-from shardcheck_generators.steps import matrices, regions
+from shardcheck_generators.steps import library, matrices, regions
 from shardcheck_generators.stream import drawer
 from shardcheck_generators.suites import programs, transforms
 from shardcheck_generators.suites.library import LIBRARY, calls
@@ -50,7 +50,7 @@ def test_exact_differences_agree_with_unsharded_jax(topic, backend):
 
 
 def test_every_library_function_agrees_with_unsharded_jax(backend):
-    recipes = (*LIBRARY, matrices.FACTORIZE)
+    recipes = (*LIBRARY, matrices.FACTORIZE, library.CALLBACKS[-1])
     draw = drawer(strategy(lambda choose: calls("test", recipes, choose, Target(2))))
     cases = filter(None, (on_one_device(draw(str(i))) for i in range(4000)))
     unconfirmed = set(FUNCTIONS)

@@ -219,8 +219,8 @@ def run_side(
 
 def _retries(case: Case, namespace: dict[str, Any]) -> tuple[Retry, ...]:
     found = []
-    for op, refusal in namespace.get("retried", ()):
-        if failures.of_case(case, [(op, refusal)]):
+    for op, refusal, specs in namespace.get("retried", ()):
+        if failures.of_case(case, [(op, refusal, specs)]):
             continue
         message = " ".join(f"{type(refusal).__name__}: {refusal}".split())
         found.append(Retry(op, without_folders(message)[:_LONGEST_RETRY]))

@@ -6,13 +6,14 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import jax
 
 from shardcheck.platforms.refusals import LISTED
 from shardcheck.simulation.machine import SimulatorError
-from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case
+from shardcheck_oracles.library import FUNCTIONS
 from shardcheck_oracles.outcome import Failure
 from shardcheck_oracles.scope import SUITES
 
@@ -24,10 +25,12 @@ _REFUSALS = (NotImplementedError, ValueError, TypeError, RuntimeError)
 _RULE = re.compile(
     r"_\w+_(transpose|batch|batching|jvp)(_rule|_fancy|_lhs|_rhs)?|\w+_(batcher|error_check)"
 )
-_DISAGREEMENT = re.compile(r"(same|incompatible|equal) sharding|must be equal|sharded the same")
+_DISAGREEMENT = re.compile(
+    r"(same|incompatible|equal) sharding|must be equal|sharded the same|Incompatible types for b"
+)
 
-Retried = Iterable[tuple[str, Exception]]
-"""Each op that raised something on explicit axes, and that was then tried on automatic ones."""
+Retried = Iterable[tuple[str, Exception, set[Any]]]
+"""Each op that was refused on explicit axes, with the refusal and its operands' specs."""
 
 
 def _frames(error: Exception) -> list[FrameType]:
@@ -88,20 +91,17 @@ def _is_expected(error: Exception, *, retried: bool) -> bool:
     )
 
 
-def _has_one_operand(name: str, case: Case) -> bool:
-    steps = [step for step in case.program.walk() if step.op.name == name]
-    return all(isinstance(step.op, ops.Library) and len(step.operands) == 1 for step in steps)
-
-
 def of_case(case: Case, retried: Retried, error: Exception | None = None) -> Failure | None:
     """A generated program is valid, so JAX may refuse to trace it only for a reason that is listed.
 
-    A function of one array cannot blame its caller for shardings that disagree.
+    A library function cannot blame its caller for shardings that disagree, if it got only one.
     """
     if case.suite not in SUITES:
         return failure_of(error) if error else None
-    for name, refusal in retried:
-        contradicts = _DISAGREEMENT.search(str(refusal)) and _has_one_operand(name, case)
+    for name, refusal, specs in retried:
+        # The sharding that `broadcast_to` is asked for is a second one.
+        had_one = name in FUNCTIONS and name != "jnp.broadcast_to" and len(specs) == 1
+        contradicts = had_one and _DISAGREEMENT.search(str(refusal))
         if contradicts or not _is_expected(refusal, retried=True):
             return (
                 failure_of(refusal) if _is_ours(_frames(refusal)[-1]) else _internal(refusal, name)

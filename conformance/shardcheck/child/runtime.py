@@ -81,7 +81,7 @@ def typed(name: str, op: Any, operands: Any, specs: Any, retried: list[Any]) -> 
     try:
         return op(*operands)
     except Exception as refusal:
-        retried.append((name, refusal))
+        retried.append((name, refusal, {jax.typeof(x).sharding.spec for x in operands}))
     explicit = jax.sharding.get_abstract_mesh().explicit_axes
 
     def same_structure(*args: Any) -> Any:
@@ -120,6 +120,16 @@ def with_custom_vjp(function: Any) -> Any:
     return custom
 
 
+def with_saving_vjp(function: Any) -> Any:
+    custom = jax.custom_vjp(function)
+    custom.defvjp(
+        lambda *args: jax.vjp(function, *args),
+        lambda pullback, cotangent: pullback(cotangent),
+        optimize_remat=True,
+    )
+    return custom
+
+
 def with_custom_jvp(function: Any) -> Any:
     custom = jax.custom_jvp(function)
     custom.defjvp(lambda args, tangents: jax.jvp(function, args, tangents))
@@ -142,6 +152,24 @@ def gradient(function: Callable[[Any], Any], x: Any, cotangent: Any) -> Any:
         dual = P(*dimensions(spec), unreduced=spec.reduced, reduced=spec.unreduced)
         cotangent = jax.sharding.reshard(cotangent, dual)
     return pullback(cotangent)[0]
+
+
+def transposed(function: Callable[[Any], Any], x: Any, cotangent: Any) -> Any:
+    result, linear = jax.linearize(function, x)
+    return jax.linear_transpose(linear, x)(like(cotangent, result))[0]
+
+
+def weighted_sum(x: Any, weights: Any) -> Any:
+    return jnp.sum(x * like(weights, x))
+
+
+def contracted(x: Any, y: Any, dims: int) -> Any:
+    x, y = (with_spec(each, P(*[None] * each.ndim)) for each in (x, y))
+    return jnp.tensordot(x, y, dims, precision="highest")
+
+
+def as_rbg(key: Any) -> Any:
+    return jax.random.wrap_key_data(jnp.tile(jax.random.key_data(key), 2), impl="rbg")
 
 
 def approx_top_k(x: Any, k: int, dim: int, largest: bool) -> tuple[Any, Any]:

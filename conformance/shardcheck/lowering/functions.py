@@ -27,6 +27,7 @@ _WRAPPED = {
     "auto_axes": "{}({})",
     "explicit_axes": "{}({})",
     "custom_vjp": "with_custom_vjp({})({})",
+    "saving_vjp": "with_saving_vjp({})({})",
     "custom_jvp": "with_custom_jvp({})({})",
     "checkify": "with_checks({})({})[1]",
 }
@@ -285,18 +286,9 @@ class Writer:
                 return (
                     f"jax.vmap({body}, {picked(op.in_dims, passed)}, {op.out_dim}{spmd})({listed})"
                 )
-            case ops.Grad():
+            case ops.Grad() | ops.Jvp():
                 x, seed = self._varying([listed, own[0]])
-                return (
-                    f"gradient({body}, {x}, {seed})"
-                    if explicit
-                    else f"jax.vjp({body}, {x})[1]({seed})[0]"
-                )
-            case ops.Jvp():
-                x, seed = self._varying([listed, own[0]])
-                return (
-                    f"jax.jvp({body}, ({x},), ({f'like({seed}, {x})' if explicit else seed},))[1]"
-                )
+                return _derivative(op, body, x, seed, on_explicit_axes=bool(explicit))
             case ops.Fold():
                 inputs, starts = tupled(own[: len(own) // 2]), tupled(own[len(own) // 2 :])
                 return f"lax.reduce({inputs}, {starts}, lambda a, b: {body}(*a, *b), {op.dims})"
@@ -313,3 +305,24 @@ def _shard_map(op: ops.ShardMap, body: str, passed: Sequence[int], mesh: Mesh) -
     if len(op.axes) < len(mesh.axes):
         options += f", axis_names={{{', '.join(map(repr, op.axes))}}}"
     return f"jax.shard_map({body}, in_specs={in_specs}, out_specs={out_specs}{options})"
+
+
+def _derivative(
+    op: ops.Grad | ops.Jvp, body: str, x: str, seed: str, *, on_explicit_axes: bool
+) -> str:
+    if isinstance(op, ops.Jvp):
+        tangent = f"like({seed}, {x})" if on_explicit_axes else seed
+        if op.style == "jacobian":
+            return f"contracted(jax.jacfwd({body})({x}), {seed}, {seed}.ndim)"
+        if op.style == "linearized":
+            return f"jax.linearize({body}, {x})[1]({tangent})"
+        return f"jax.jvp({body}, ({x},), ({tangent},))[1]"
+    if op.style == "jacobian":
+        return f"contracted({seed}, jax.jacrev({body})({x}), {seed}.ndim)"
+    if op.style == "linearized":
+        return f"transposed({body}, {x}, {seed})"
+    if op.style == "loss":
+        return f"jax.grad(lambda x: weighted_sum({body}(x), {seed}))({x})"
+    if on_explicit_axes:
+        return f"gradient({body}, {x}, {seed})"
+    return f"jax.vjp({body}, {x})[1]({seed})[0]"

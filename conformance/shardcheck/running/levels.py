@@ -29,7 +29,9 @@ def _shortfall(report: Report, level: Level, counts: Counts) -> str | None:
     if not counts["pass"]:
         return NOT_CLAIMED if unclaimed and unclaimed == counts.total() else "unproved"
     refused = (each for each in report.refused if each.suite in suites)
-    if any(refusals.listed_as(each, summary.environment) is None for each in refused):
+    if any(
+        refusals.listed_as(each.case, each.outcome, summary.environment) is None for each in refused
+    ):
         return "unproved: cases were refused"
     passed = {use.op for use, verdicts in report.uses.items() if verdicts["pass"]}
     if missing := [op for op in REQUIRED_OPS[level] if op not in passed]:

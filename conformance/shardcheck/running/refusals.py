@@ -7,19 +7,20 @@ from shardcheck.platforms import kinds
 from shardcheck.platforms.refusals import LISTED
 from shardcheck.triage.catalogue.matching import is_such_a_step
 from shardcheck.triage.catalogue.sites import sites
-from shardcheck_oracles.outcome import Retry, gist
-from shardcheck_oracles.run import Environment, Refusals, Result
+from shardcheck_oracles.case import Case
+from shardcheck_oracles.outcome import Outcome, Retry, gist
+from shardcheck_oracles.run import Environment, Refusals
 from shardcheck_reports.report import Report
 
 
-def listed_as(result: Result, environment: Environment) -> str | None:
+def listed_as(case: Case, outcome: Outcome, environment: Environment) -> str | None:
     platform = kinds.platform_of(environment).name
     for name, listed in LISTED.items():
         if (
             not listed.retried
-            and re.match(listed.message, result.outcome.detail, re.DOTALL)
+            and re.match(listed.message, outcome.detail, re.DOTALL)
             and platform in (listed.platforms or (platform,))
-            and any(is_such_a_step(site, listed.ops, listed.step) for site in sites(result.case))
+            and any(is_such_a_step(site, listed.ops, listed.step) for site in sites(case))
         ):
             return name
     return None
@@ -43,7 +44,7 @@ def tally(report: Report) -> tuple[Refusals, ...]:
         counts[name, shown, retried] += cases
 
     for result in report.refused:
-        name = listed_as(result, report.summary.environment)
+        name = listed_as(result.case, result.outcome, report.summary.environment)
         if result.change == "no worse":
             name = name or "as in the baseline"
         count(name, gist(result.outcome.detail), 1, retried=False)

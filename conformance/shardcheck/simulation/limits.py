@@ -23,8 +23,9 @@ _MOST_REFERENCES = 1 << 15
 
 
 def _needs_devices(op: ops.Op) -> bool:
-    is_lapack = isinstance(op, ops.Library) and FUNCTIONS[op.function].kind == "factorizes"
-    return is_lapack or isinstance(op, ops.Callback | ops.FarSlice)
+    if isinstance(op, ops.Library):
+        return FUNCTIONS[op.function].needs_devices
+    return isinstance(op, ops.Callback | ops.FarSlice)
 
 
 def can_screen(case: Case) -> bool:

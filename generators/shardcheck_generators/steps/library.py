@@ -9,7 +9,7 @@ from shardcheck_generators.builder import Builder, Node
 from shardcheck_generators.steps.recipe import Draw, Recipe, new_size
 from shardcheck_oracles import ops
 from shardcheck_oracles.data import Stored
-from shardcheck_oracles.library import FUNCTIONS, networks
+from shardcheck_oracles.library import FUNCTIONS, elements, networks
 from shardcheck_oracles.tensor import Ints, Kind, TensorType
 
 Keyword = bool | int | str | Ints
@@ -20,13 +20,18 @@ _TAME = 6
 
 def called(b: Builder, function: str, *operands: Node, **keywords: Keyword) -> list[Node]:
     kind = FUNCTIONS[function].kind
-    results = b.add_many(ops.Library(function, tuple(keywords.items())), *operands)
+    op = ops.Library(function, tuple(keywords.items()))
+    # On explicit axes, many functions refuse split operands unless they get an `out_sharding`.
+    first, *others = op.infer(*(each.type for each in operands))
+    is_annotated = b.explicit and not others and b.choose.chance(0.4)
+    sharding = b.even_sharding(first.shape) if is_annotated else True
+    results = b.add_many(op, *operands, sharding=sharding)
     if kind == "moves":
         return results
     b.draft.specials, b.draft.bound = False, min(b.draft.bound, _TAME)
     if kind == "polynomial":
-        first, last = operands[0], operands[-1]
-        return [b.multiplied(each, first, last, first.type.size) for each in results]
+        lhs, rhs = operands[0], operands[-1]
+        return [b.multiplied(each, lhs, rhs, lhs.type.size) for each in results]
     return results if kind == "exact" else list(map(b.rounded, results))
 
 
@@ -76,6 +81,15 @@ def rearrange(b: Builder, x: Node) -> list[Node]:
         },
         "jnp.broadcast_to": lambda: {"shape": (new_size(b, 1, 4), *x.shape)},
         "jnp.fft.fftshift": lambda: {"axes": axis},
+        "jnp.reshape": dict,
+        "jnp.atleast_3d": dict,
+        "jnp.zeros_like": dict,
+        "jnp.resize": lambda: {"new_shape": (new_size(b, 1, 4), new_size(b, 1, 8))},
+        "jnp.vectorize": dict,
+        "jnp.apply_along_axis": lambda: {"axis": axis},
+        "lax.map": lambda: {"batch_size": choose.below(x.shape[0] + 1)},
+        "lax.fori_loop": dict,
+        "x[None, ..., i]": lambda: {"i": choose.integer(-x.shape[-1], x.shape[-1] - 1)},
         "x[a:b:c]": lambda: {"axis": axis % x.rank, "span": _span(b, size)},
     }
     if size == 1:
@@ -86,6 +100,12 @@ def rearrange(b: Builder, x: Node) -> list[Node]:
         options["jnp.unstack"] = lambda: {"axis": axis}
     if x.rank == 2 or x.shape == (min(size, 16),):
         options["jnp.diag"] = dict
+    if x.type.size <= 16:
+        options["jnp.diagflat"] = dict
+    if x.rank == 2 and x.exact:
+        options["jax.scipy.linalg.block_diag"] = dict
+    if x.type.dtype == "f32":
+        options["jax.image.resize"] = lambda: {"axis": axis}
     name = choose.pick(list(options))
     return called(b, name, x, **options[name]())
 
@@ -93,11 +113,12 @@ def rearrange(b: Builder, x: Node) -> list[Node]:
 def of_matrices(b: Builder, x: Node) -> list[Node]:
     choose = b.choose
     first, second = choose.shuffled(range(x.rank))[:2]
-    name = choose.pick(("tril", "triu", "fliplr", "rot90", "diagonal", "trace"))
+    name = choose.pick(("tril", "triu", "fliplr", "rot90", "diagonal", "trace", "matrix_transpose"))
     offset = choose.integer(1 - x.shape[first], x.shape[second] - 1)
     diagonal: dict[str, Keyword] = {"offset": offset, "axis1": first, "axis2": second}
     keywords: dict[str, dict[str, Keyword]] = {
         "fliplr": {},
+        "matrix_transpose": {},
         "rot90": {"k": choose.integer(1, 3), "axes": (first, second)},
         "diagonal": diagonal,
         "trace": diagonal,
@@ -105,15 +126,27 @@ def of_matrices(b: Builder, x: Node) -> list[Node]:
     return called(b, f"jnp.{name}", x, **keywords.get(name, {"k": choose.integer(-1, 1)}))
 
 
+def _broadcastable(b: Builder, x: Node) -> Node:
+    kept = x.shape[b.choose.below(x.rank + 1) :]
+    return b.operand(x.type.shaped(1 if b.choose.chance(0.3) else size for size in kept))
+
+
 def join(b: Builder, x: Node) -> list[Node]:
-    name = b.choose.pick(("stack", "concatenate", "where", "add"))
-    if name in ("stack", "concatenate"):
+    choose = b.choose
+    names = ["stack", "concatenate", "append", "hstack", "vstack", "dstack", "insert"]
+    names += ["where", "where", "select", "add"]
+    name = choose.pick([*names, "meshgrid"] if x.rank == 1 and x.type.size <= 32 else names)
+    if name in ("stack", "concatenate", "append"):
         axis = _axis(b, x, name == "stack")
         return called(b, f"jnp.{name}", x, b.operand(x.type), axis=axis)
-    kept = x.shape[b.choose.below(x.rank) :]
-    other = x.type.shaped(1 if b.choose.chance(0.3) else size for size in kept)
-    mask = [b.fresh(x.type.typed("bool"))] if name == "where" else []
-    return called(b, f"jnp.{name}", x, b.operand(other), *mask)
+    if name == "insert":
+        axis = choose.below(x.rank)
+        row = b.operand(x.type.resized(axis, 1))
+        return called(b, "jnp.insert", x, row, obj=choose.below(x.shape[axis]), axis=axis)
+    if name.endswith(("stack", "meshgrid")):
+        return called(b, f"jnp.{name}", x, b.operand(x.type))
+    mask = [] if name == "add" else [b.fresh(x.type.typed("bool"))]
+    return called(b, f"jnp.{name}", x, _broadcastable(b, x), *mask)
 
 
 def index(b: Builder, x: Node) -> list[Node]:
@@ -131,8 +164,12 @@ def index(b: Builder, x: Node) -> list[Node]:
 def update(b: Builder, x: Node) -> list[Node]:
     choose, axis = b.choose, b.choose.below(x.rank)
     size = x.shape[axis]
-    names = ("x.at[a:b:c].set", "x.at[i].set", "jax.ops.segment_sum", "x.at[i].add", "x.at[i].max")
-    name = choose.pick(names[:-1] if b.linear else names)
+    names = ["x.at[a:b:c].set", "x.at[i].set", "x.at[i].add"]
+    names += ["jax.ops.segment_sum", "jnp.put_along_axis"]
+    name = choose.pick(names if b.linear else [*names, "x.at[i].max"])
+    if name == "jnp.put_along_axis":
+        row = x.type.resized(axis, 1)
+        return called(b, name, x, b.operand(row), _indices(b, row.shape, size), axis=axis)
     if name == "jax.ops.segment_sum":
         count = new_size(b, 1, 8)
         segments = b.ranged(TensorType("s32", x.shape[:1]), 0, count - 1)
@@ -164,7 +201,8 @@ def _along_an_axis(*names: str) -> Draw:
 
 def product(b: Builder, x: Node) -> list[Node]:
     choose, width = b.choose, new_size(b, 1, 4)
-    names = ["matmul", "einsum", "einsum", "tensordot", "vdot"]
+    names = ["matmul", "einsum", "einsum", "tensordot", "vdot", "dot", "inner", "vecdot"]
+    names += ["cross"] * 4 * (x.shape[-1] == 3)
     names += ["outer", "kron"] * (x.type.size <= 32)
     name = choose.pick(
         names + ["convolve", "correlate"] * 2 * (x.rank == 1 and x.type.traits.rounds)
@@ -186,8 +224,10 @@ def product(b: Builder, x: Node) -> list[Node]:
     elif name in ("convolve", "correlate"):
         shape = (min(width, x.shape[0]),)
         keywords = {"mode": choose.pick(("full", "same", "valid"))}
+    elif name in ("dot", "inner"):
+        shape = (x.shape[-1], width) if name == "dot" else (width, x.shape[-1])
     elif name != "matmul":
-        shape = x.shape if name == "vdot" else (width,)
+        shape = x.shape if name in ("vdot", "vecdot", "cross") else (width,)
     return called(b, f"jnp.{name}", x, _another(b, x.type.shaped(shape)), **keywords)
 
 
@@ -200,15 +240,22 @@ def ragged_dot(b: Builder, x: Node) -> list[Node]:
 
 
 def activation(b: Builder, x: Node) -> list[Node]:
-    names = [f"jax.nn.{name}" for name in networks.ACTIVATIONS] + [
-        "jnp.arctan",
-        "jnp.arcsinh",
-        "lax.erfc",
-    ]
-    names += ["jnp.square", "jnp.exp2", "jnp.sinh", "jnp.cosh"] * x.exact
-    if b.choose.chance(0.1):
-        return called(b, "jnp.logaddexp", x, b.operand(x.type))
-    return called(b, b.choose.pick(names), x)
+    return called(b, f"jax.nn.{b.choose.pick(list(networks.ACTIVATIONS))}", x)
+
+
+def of_elements(b: Builder, x: Node) -> list[Node]:
+    names = [*elements.GENTLE, "jnp.logaddexp"]
+    name = b.choose.pick([*names, *elements.STEEP, *elements.OF_TWO] if x.exact else names)
+    others = [_broadcastable(b, x)] if name in elements.OF_TWO else []
+    return called(b, name, x, *others)
+
+
+def stepwise(b: Builder, x: Node) -> list[Node]:
+    return called(b, b.choose.pick(list(elements.STEPWISE)), x)
+
+
+def masked_softmax(b: Builder, x: Node) -> list[Node]:
+    return called(b, "masked softmax", x, b.fresh(x.type.typed("bool")), axis=_axis(b, x))
 
 
 def attention(b: Builder, x: Node) -> list[Node]:
@@ -221,14 +268,19 @@ def attention(b: Builder, x: Node) -> list[Node]:
 
 def search(b: Builder, x: Node) -> list[Node]:
     choose, count = b.choose, new_size(b, 1, 8)
-    name = choose.pick(("isin", "searchsorted", "flatnonzero", "unique", "bincount", "one_hot"))
+    names = ("isin", "searchsorted", "flatnonzero", "unique", "bincount", "one_hot")
+    name = choose.pick((*names, "argwhere", "histogram", "lexsort"))
+    if name == "histogram":
+        return called(b, "jnp.histogram", x)
+    if name == "lexsort":
+        return called(b, "jnp.lexsort", x, b.operand(x.type))
     if name == "one_hot":
         labels = b.ranged(x.type.typed("s32"), 0, count)
         return called(b, "jax.nn.one_hot", labels, num_classes=count, axis=_axis(b, x, 1))
     if name == "bincount":
         counted = b.ranged(TensorType("s32", (x.type.size,)), 0, count)
         return called(b, "jnp.bincount", counted, length=count)
-    if name in ("flatnonzero", "unique"):
+    if name in ("flatnonzero", "unique", "argwhere"):
         return called(b, f"jnp.{name}", x, size=count)
     few = b.operand(x.type.shaped((count,)))
     if name == "isin":
@@ -239,6 +291,10 @@ def search(b: Builder, x: Node) -> list[Node]:
 def callback(b: Builder, x: Node) -> Node:
     result = b.add(ops.Callback(b.choose.chance(0.3) and not b.depth), x)
     return replace(result, varying=frozenset(b.mesh.named("manual")))
+
+
+def debug_callback(b: Builder, x: Node) -> list[Node]:
+    return called(b, "jax.debug.callback", x)
 
 
 def suits(b: Builder, x: Node) -> bool:
@@ -256,31 +312,42 @@ _NUMBERS: tuple[Kind, ...] = ("float", "signed")
 _SUMS = _along_an_axis("jnp.sum", "jnp.nansum", "jnp.cumsum", "jnp.diff", "lax.associative_scan")
 _GENTLE = _along_an_axis(
     "jnp.max", "jnp.min", "jnp.sort", "jnp.mean", "jnp.gradient",
+    "jnp.nanmax", "jnp.nanmean", "jnp.average",
     "jax.nn.softmax", "jax.nn.log_softmax", "jax.nn.logsumexp", "lax.cumlogsumexp",
 )  # fmt: skip
-_STEEP = _along_an_axis("jnp.var", "jnp.ptp", "jax.nn.glu")
+_STEEP = _along_an_axis(
+    "jnp.var", "jnp.ptp", "jax.nn.glu", "jnp.prod", "jnp.cumprod", "jnp.trapezoid",
+    "jnp.fft.rfft", "jnp.fft.ifft",
+)  # fmt: skip
 # JAX's derivative of a root of zero is NaN, and a median has ties that a difference cannot see.
-_SINGULAR = _along_an_axis("jnp.std", "jnp.linalg.norm", "jnp.median")
+_SINGULAR = _along_an_axis("jnp.std", "jnp.linalg.norm", "jnp.median", "jnp.quantile")
 _COUNTS = _along_an_axis(
-    "jnp.argmax", "jnp.argmin", "jnp.argsort", "jnp.count_nonzero", "jnp.any", "jnp.all"
-)
+    "jnp.argmax", "jnp.argmin", "jnp.argsort", "jnp.count_nonzero", "jnp.any", "jnp.all",
+    "jnp.nanargmin", "jnp.packbits",
+)  # fmt: skip
 COUNTS = Recipe(_COUNTS, 1.2, _NUMBERS, 1, when=suits)
 SEARCH = Recipe(search, 1.2, _NUMBERS, 1, when=suits)
 RECIPES = (
     Recipe(rearrange, 5, _NUMBERS, 1, linear=True, continuous=True, when=suits),
     Recipe(of_matrices, 1.5, _NUMBERS, 2, linear=True, when=suits),
-    Recipe(join, 1.5, _NUMBERS, 1, linear=True, when=suits),
+    Recipe(join, 2, _NUMBERS, 1, linear=True, when=suits),
     Recipe(index, 2.5, _NUMBERS, 1, linear=True, continuous=True, when=suits),
     Recipe(update, 2.5, _NUMBERS, 1, linear=True, when=suits),
     Recipe(_SUMS, 1.5, _NUMBERS, 1, linear=True, when=suits),
     Recipe(_GENTLE, 2.5, ("float",), 1, continuous=True, when=suits, bends=True),
-    Recipe(_STEEP, 0.8, ("float",), 1, when=suits, bends=True),
+    Recipe(_STEEP, 1.5, ("float",), 1, when=suits, bends=True),
     Recipe(_SINGULAR, 0.8, ("float",), 1, when=suits),
     COUNTS,
     Recipe(product, 2.5, _NUMBERS, 1, linear=True, when=suits),
     Recipe(ragged_dot, 0.8, ("float",), 1, linear=True, when=suits),
-    Recipe(activation, 2, ("float",), continuous=True, when=suits, bends=True),
+    Recipe(activation, 1.2, ("float",), continuous=True, when=suits, bends=True),
+    Recipe(of_elements, 2.5, ("float",), continuous=True, when=suits, bends=True),
+    Recipe(stepwise, 0.6, _NUMBERS, when=suits),
+    Recipe(masked_softmax, 0.2, ("float",), 1, continuous=True, when=suits, bends=True),
     Recipe(attention, 0.4, ("float",), 1, when=suits, bends=True),
     SEARCH,
 )
-CALLBACK = Recipe(callback, 1, _NUMBERS, 1, continuous=True, when=runs_python)
+CALLBACKS = (
+    Recipe(callback, 1, _NUMBERS, 1, continuous=True, when=runs_python),
+    Recipe(debug_callback, 0.5, _NUMBERS, 1, linear=True, continuous=True, when=runs_python),
+)

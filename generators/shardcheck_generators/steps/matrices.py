@@ -11,6 +11,7 @@ from shardcheck_oracles.library import matrices
 
 _LARGEST_MATRIX, _LARGEST_ELEMENT = 4, 2
 _NAMES = [name for name, function in matrices.FUNCTIONS.items() if function.kind == "factorizes"]
+_UNBATCHED = ("jnp.linalg.lstsq", "jax.scipy.linalg.lu_solve")
 
 
 def _dominant(b: Builder, x: Node, *, shuffled: bool) -> Node:
@@ -29,10 +30,10 @@ def _dominant(b: Builder, x: Node, *, shuffled: bool) -> Node:
 
 
 def factorize(b: Builder, x: Node) -> list[Node]:
-    name = b.choose.pick(_NAMES)
-    pivots = name.endswith(("lu", "inv", "solve", "det")) and b.choose.chance(0.6)
-    operands = [_dominant(b, x, shuffled=pivots)]
-    if name.endswith("solve"):
+    name = b.choose.pick([each for each in _NAMES if x.rank == 2 or each not in _UNBATCHED])
+    may_pivot = name.endswith(("lu", "inv", ".solve", "lu_solve", "det"))
+    operands = [_dominant(b, x, shuffled=may_pivot and b.choose.chance(0.6))]
+    if "solve" in name or name.endswith("lstsq"):
         operands.append(b.operand(operands[0].type.resized(-1, new_size(b, 1, 4))))
     return library.called(b, name, *operands)
 

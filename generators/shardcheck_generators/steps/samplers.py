@@ -6,6 +6,7 @@ from shardcheck_generators.builder import Builder, Node
 from shardcheck_generators.steps import library
 from shardcheck_generators.steps.recipe import Recipe, new_size
 from shardcheck_oracles import ops
+from shardcheck_oracles.library.samplers import DISTRIBUTIONS
 from shardcheck_oracles.mesh import Sharding
 from shardcheck_oracles.tensor import TensorType
 
@@ -18,11 +19,21 @@ def _keys(b: Builder, *shape: int) -> Node:
 
 def sample(b: Builder, x: Node) -> list[Node]:
     """Noise or dropout, which is how a model meets a sampler."""
-    name = b.choose.pick(("uniform", "normal", "exponential", "bernoulli", "randint"))
-    limits = {"minval": -3, "maxval": b.choose.integer(1, 9)} if name == "randint" else {}
-    (drawn,) = library.called(b, f"jax.random.{name}", _keys(b), shape=x.shape, **limits)
+    usable = [
+        name
+        for name, function in DISTRIBUTIONS.items()
+        if b.draft.target.runs_code or not function.needs_devices
+    ]
+    name = b.choose.pick([*usable, "jax.random.randint"])
+    if name == "jax.random.randint":
+        highest = b.choose.integer(1, 9)
+        (drawn,) = library.called(b, name, _keys(b), shape=x.shape, minval=-3, maxval=highest)
+    elif b.choose.chance(0.3):
+        (drawn,) = library.called(b, name, _keys(b, x.shape[0]), shape=x.shape[1:])
+    else:
+        (drawn,) = library.called(b, name, _keys(b), shape=x.shape)
     drawn = replace(drawn, scale=9, degree=0, exact=not drawn.type.traits.rounds)
-    if name == "bernoulli":
+    if drawn.type.dtype == "bool":
         return [b.add(ops.Select(), drawn, x, b.constant(x.type.dtype, 0, x.shape))]
     return [b.plus(x, drawn) if drawn.type == x.type else drawn]
 

@@ -8,9 +8,10 @@ from shardcheck_generators.builder import Builder, Node
 from shardcheck_generators.steps import regions
 from shardcheck_oracles import ops
 from shardcheck_oracles.mesh import Sharding
-from shardcheck_oracles.ops.regions import Wrapper
+from shardcheck_oracles.ops.regions import Style, Wrapper
 
 Body = Callable[[Builder, Node], Node]
+_MOST_DIFFERENTIATED = 24
 
 
 def _everywhere(b: Builder, node: Node) -> Node:
@@ -28,6 +29,26 @@ def _inside(b: Builder) -> Builder:
     return body
 
 
+def _any_parameter(body: Builder) -> int:
+    """An op has a rule for each operand, and recipes give the newest value as the first."""
+    fitting = [
+        place
+        for place, param in enumerate(body.params)
+        if param.type.dtype == "f32" and 0 < param.type.size <= _MOST_DIFFERENTIATED
+    ]
+    return body.choose.pick([place for place in fitting if place] or [0])
+
+
+def _style(b: Builder, *, linear: bool, reverse: bool) -> Style:
+    styles: list[Style] = ["direct", "direct", "linearized"]
+    if reverse:
+        styles += ["loss", "loss"]
+    # A Jacobian's sums are not bounded to be exact, and it knows nothing of other devices' seeds.
+    if not linear and not b.mesh.named("manual"):
+        styles.append("jacobian")
+    return b.choose.pick(styles)
+
+
 def derivative_of(
     b: Builder, x: Node, inner: Body, *, reverse: bool, squared: bool = False, linear: bool = True
 ) -> Node:
@@ -41,10 +62,13 @@ def derivative_of(
     result = _real(body, inner(body, replace(param, sharding=x.sharding)))
     if squared:
         result = body.multiplied(body.add(ops.Binary("multiply"), result, result), result, result)
-    seed = b.ranged(result.type if reverse else x.type, -3, 3)
-    op = (ops.Grad if reverse else ops.Jvp)(0, squared, not linear)
+    wrt = 0 if linear or b.choose.chance(0.6) else _any_parameter(body)
+    point = [x, *body.captured][wrt]
+    typed = point.sharding and point.sharding.reduced
+    seed = b.ranged(result.type if reverse else point.type, -3, 3)
+    style = _style(b, linear=linear, reverse=reverse)
+    op = (ops.Grad if reverse else ops.Jvp)(wrt, squared, not linear, style)
     like = _everywhere(b, b.summed(result, 4 * result.type.size if reverse else 1))
-    typed = x.sharding and x.sharding.reduced
     (node,) = b.add_many(
         op, seed, x, *body.captured, regions=(body.program([result]),),
         like=[like if linear else b.rounded(like)], sharding=not typed,
@@ -60,9 +84,16 @@ def jvp(inner: Body, b: Builder, x: Node) -> Node:
     return derivative_of(b, x, inner, reverse=False, linear=False)
 
 
+def _with_a_spare(body: Builder, result: Node) -> list[Node]:
+    """Now and then a region has a second result that nothing uses, whose cotangent is zero."""
+    if not body.choose.chance(0.25):
+        return [result]
+    return [result, body.choose.pick([body.params[0], *body.pool])]
+
+
 def _around(op: ops.Remat | ops.Call, body: Builder, inner: Body, b: Builder, x: Node) -> Node:
-    result = inner(body, replace(body.param(x), sharding=x.sharding))
-    return b.add_many(op, x, *body.captured, regions=(body.program([result]),), like=[result])[0]
+    results = _with_a_spare(body, inner(body, replace(body.param(x), sharding=x.sharding)))
+    return b.add_many(op, x, *body.captured, regions=(body.program(results),), like=results)[0]
 
 
 def remat(inner: Body, b: Builder, x: Node) -> Node:
@@ -77,7 +108,7 @@ def _resharded_first(inner: Body, b: Builder, x: Node) -> Node:
 
 
 def call(how: Wrapper, inner: Body, b: Builder, x: Node) -> Node:
-    if how == "custom_vjp" and b.forward_mode:
+    if how in ("custom_vjp", "saving_vjp") and b.forward_mode:
         how = "custom_jvp"
     is_plain = not (b.hidden or b.mesh.named("manual"))
     if how == "auto_axes" and not b.explicit:
@@ -130,9 +161,9 @@ def shard_map(inner: Body, b: Builder, x: Node) -> Node:
     if not b.free_axes:
         return inner(b, x)
     body = regions.manual_region(b, x, partly=0.2)
-    result = inner(body, body.pool[0])
+    results = _with_a_spare(body, inner(body, body.pool[0]))
     checked = body.may_check_vma() and b.choose.chance(0.6)
-    return body.close([body.exit_spec(result, checked)], checked)[0]
+    return body.close([body.exit_spec(each, checked) for each in results], checked)[0]
 
 
 WRAPPERS: dict[Callable[[Body, Builder, Node], Node], float] = {
@@ -143,7 +174,8 @@ WRAPPERS: dict[Callable[[Body, Builder, Node], Node], float] = {
     scan: 1.5,
     remat: 1.5,
     partial(call, "jit"): 0.7,
-    partial(call, "custom_vjp"): 1.2,
+    partial(call, "custom_vjp"): 1,
+    partial(call, "saving_vjp"): 0.6,
     partial(call, "custom_jvp"): 0.4,
     partial(call, "checkify"): 0.7,
     partial(call, "auto_axes"): 1.2,

@@ -5,7 +5,8 @@ from msgspec.structs import replace
 from shardcheck_generators import basics, blocks, growth
 from shardcheck_generators.builder import Builder, Draft, Node, first_input
 from shardcheck_generators.choices import Choices
-from shardcheck_generators.steps import regions
+from shardcheck_generators.steps import elementwise, regions
+from shardcheck_generators.steps.recipe import INTEGERS
 from shardcheck_generators.target import Target
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.tensor import EXOTIC_DTYPES
@@ -56,6 +57,21 @@ def graph(
     growth.grow(b, menu, steps - before)
     returns = b.unused() + list(choose.subset(b.pool[1:-1], 0.1))
     return finished(b, "programs", topic, returns)
+
+
+def special_values(choose: Choices, target: Target) -> Case:
+    """Every elementwise op side by side, on NaNs, infinities, zeros or an integer's extremes."""
+    b = new_builder(choose, target)
+    b.draft.specials = True
+    dtype = basics.dtype(choose, target, ("float",) if choose.chance(0.7) else INTEGERS)
+    x = first_input(b, "f32" if dtype in EXOTIC_DTYPES else dtype, least_rank=1, limit=96)
+    results = [
+        result
+        for recipe in elementwise.RECIPES
+        if recipe.accepts(b, x)
+        for result in growth.apply(b, recipe, x)
+    ]
+    return finished(b, "programs", "special_values", results)
 
 
 def block(choose: Choices, target: Target) -> Case:

@@ -95,7 +95,8 @@ def vmap(topic: str, choose: Choices, target: Target) -> Case:
 def _innermost(b: Builder, x: Node) -> Node:
     """One or two steps. The result is the last float, which a derivative needs."""
     choose, first = b.choose, len(b.pool)
-    menu = choose.weighted([growth.PLAIN + regions.RECIPES, LIBRARY, _BENDING], [4, 3, 3])
+    menus = [growth.PLAIN + regions.RECIPES, (*LIBRARY, *library.CALLBACKS), _BENDING]
+    menu = choose.weighted(menus, [4, 3, 3])
     b.pool.append(x)
     growth.grow(b, menu, 1)
     if b.mesh.named("manual") and choose.chance(0.8):

@@ -1,8 +1,12 @@
 """What the functions of `jax.numpy`, `jax.nn`, `jax.random` and their like give, in NumPy."""
 
-from shardcheck_oracles.library import arrays, matrices, networks, samplers
+from shardcheck_oracles.library import arrays, elements, matrices, networks, samplers
 from shardcheck_oracles.library.function import Function
 
 FUNCTIONS: dict[str, Function] = (
-    arrays.FUNCTIONS | networks.FUNCTIONS | matrices.FUNCTIONS | samplers.FUNCTIONS
+    arrays.FUNCTIONS
+    | elements.FUNCTIONS
+    | networks.FUNCTIONS
+    | matrices.FUNCTIONS
+    | samplers.FUNCTIONS
 )

@@ -1,5 +1,6 @@
 """`linalg`. Where the signs of a factor's columns are open, its squares are judged."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -30,11 +31,16 @@ def _lu(x: Array) -> Array:
     return factors
 
 
-def _eigenvectors(x: Array) -> Any:
-    values, vectors = np.linalg.eigh(_symmetric(x))
-    gaps = np.diff(values) / abs(values).max(-1, keepdims=True)
-    require((gaps > _CLEAR_LEAD - 1).all(), "two eigenvalues tie")
+def _squared(values: Array, vectors: Array) -> Any:
+    gaps = abs(np.diff(values)) / abs(values).max(-1, keepdims=True)
+    require((gaps > _CLEAR_LEAD - 1).all(), "two vectors have one value")
     return vectors**2
+
+
+def _exponential(x: Array) -> Any:
+    """Of a 64th of the matrix, by its series."""
+    require(abs(x).max() < 256, "the series would be too long")
+    return sum(np.linalg.matrix_power(x / 64, n) / math.factorial(n) for n in range(20))
 
 
 _FACTORIZATIONS: dict[str, Callable[..., Any]] = {
@@ -44,15 +50,31 @@ _FACTORIZATIONS: dict[str, Callable[..., Any]] = {
     "slogdet": lambda x: tuple(np.linalg.slogdet(x)),
     "cholesky": lambda x: np.linalg.cholesky(_symmetric(x)),
     "eigvalsh": lambda x: np.linalg.eigvalsh(_symmetric(x)),
-    "eigh": _eigenvectors,
+    "eigh": lambda x: _squared(*np.linalg.eigh(_symmetric(x))),
     "qr": lambda x: np.linalg.qr(x).R ** 2,
     "svdvals": np.linalg.svdvals,
+    "svd": lambda x: _squared(*np.linalg.svd(x)[1:]),
+    "pinv": np.linalg.inv,
+    "matrix_power": lambda x: np.linalg.matrix_power(x, -2),
+    "cond": np.linalg.cond,
+    "lstsq": np.linalg.solve,
+}
+_OF_SCIPY: dict[str, Callable[..., Any]] = {
+    "solve_triangular": lambda a, b: np.linalg.solve(np.triu(a), b),
+    "cho_solve": lambda a, b: np.linalg.solve(_symmetric(a), b),
+    "lu_solve": np.linalg.solve,
+    "lu": lambda x: np.triu(_lu(x)),
+    "expm": _exponential,
 }
 FUNCTIONS = {
     "jnp.linalg.norm": Function(np.linalg.norm, "rounds", "axis keepdims"),
     **{
         f"jnp.linalg.{name}": Function(reference, "factorizes")
         for name, reference in _FACTORIZATIONS.items()
+    },
+    **{
+        f"jax.scipy.linalg.{name}": Function(reference, "factorizes")
+        for name, reference in _OF_SCIPY.items()
     },
     "lax.linalg.lu": Function(_lu, "factorizes"),
 }

@@ -1,6 +1,5 @@
 """`jax.nn`, and the other functions that neural networks are made of."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ from shardcheck_oracles.library.function import Function
 from shardcheck_oracles.tensor import Array, require
 
 
-def _sigmoid(x: Array) -> Any:
+def sigmoid(x: Array) -> Any:
     return (1 + np.tanh(x / 2)) / 2
 
 
@@ -26,9 +25,13 @@ def _log_softmax(x: Array, axis: int) -> Any:
     return x - _logsumexp(x, axis, keepdims=True)
 
 
+def _masked_softmax(x: Array, mask: Array, axis: int) -> Any:
+    return np.where(mask, np.exp(_log_softmax(np.where(mask, x, -1e30), axis)), 0)
+
+
 def _glu(x: Array, axis: int) -> Any:
     value, gate = np.split(x, 2, axis)
-    return value * _sigmoid(gate)
+    return value * sigmoid(gate)
 
 
 def _one_hot(x: Array, num_classes: int, axis: int) -> Any:
@@ -57,13 +60,16 @@ ACTIVATIONS: dict[str, Callable[[Array], Any]] = {
     "leaky_relu": lambda x: np.maximum(x, x / 100),
     "hard_tanh": lambda x: np.clip(x, -1, 1),
     "elu": lambda x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)),
-    "sigmoid": _sigmoid,
+    "selu": lambda x: 1.050701 * (np.maximum(x, 0) + 1.673263 * np.expm1(np.minimum(x, 0))),
+    "hard_silu": lambda x: x * np.clip(x + 3, 0, 6) / 6,
+    "squareplus": lambda x: (x + np.sqrt(x * x + 4)) / 2,
+    "sigmoid": sigmoid,
     "log_sigmoid": lambda x: -_softplus(-x),
     "softplus": _softplus,
     "soft_sign": lambda x: x / (abs(x) + 1),
-    "silu": lambda x: x * _sigmoid(x),
+    "silu": lambda x: x * sigmoid(x),
     "mish": lambda x: x * np.tanh(_softplus(x)),
-    "gelu": lambda x: x * _sigmoid(np.sqrt(8 / np.pi) * (x + 0.044715 * x**3)),
+    "gelu": lambda x: x * sigmoid(np.sqrt(8 / np.pi) * (x + 0.044715 * x**3)),
 }
 FUNCTIONS = {
     **{f"jax.nn.{n}": Function(f, "rounds", is_gentle=True) for n, f in ACTIVATIONS.items()},
@@ -75,7 +81,7 @@ FUNCTIONS = {
     "jax.nn.glu": Function(_glu, "rounds", "axis"),
     "jax.nn.one_hot": Function(_one_hot, "exact", "num_classes axis", "f32"),
     "jax.nn.dot_product_attention": Function(_attention, "rounds", "is_causal"),
-    "lax.erfc": Function(np.vectorize(math.erfc, [float]), "rounds", is_gentle=True),
+    "masked softmax": Function(_masked_softmax, "rounds", "axis", indices=1, is_gentle=True),
     "lax.cumlogsumexp": Function(np.logaddexp.accumulate, "rounds", "axis", is_gentle=True),
     "lax.associative_scan": Function(np.cumsum, "polynomial", "axis"),
     "lax.ragged_dot": Function(_ragged_dot, "polynomial", indices=1),

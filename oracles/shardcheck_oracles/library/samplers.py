@@ -1,6 +1,7 @@
 """`jax.random`, from Threefry on. A key is given as its two words."""
 
 import math
+from collections.abc import Callable
 from statistics import NormalDist
 from typing import Any
 
@@ -62,28 +63,65 @@ def _permutation(x: Array, key: Array, axis: int) -> Any:
     return x.take(np.argsort(ranks, stable=True), axis)
 
 
-def _of_each_key(keys: Array, shape: Ints) -> Array:
-    return np.stack([_uniform(key, shape) for key in keys])
-
-
 def _moved_keys(keys: Array) -> Array:
     require(keys.shape[-1] == 2, "a key has two words")
     return np.concatenate([keys, keys]).T.reshape(2, -1).T
 
 
+def _for_each_key(sampler: Callable[[Array, Ints], Any]) -> Callable[..., Any]:
+    def reference(keys: Array, shape: Ints) -> Any:
+        if keys.ndim == 1:
+            return sampler(keys, shape)
+        return np.stack([sampler(key, shape) for key in keys])
+
+    return reference
+
+
+def _laplace(key: Array, shape: Ints) -> Any:
+    centred = 2 * _uniform(key, shape) - 1 + 2.0**-24
+    return np.sign(centred) * np.log1p(-abs(centred))
+
+
+def _is_in_support(key: Array, shape: Ints) -> Any:
+    return np.ones(shape, bool)
+
+
+_TINY = np.finfo(np.float32).tiny
+_ROUNDING: dict[str, Callable[[Array, Ints], Any]] = {
+    "normal": _normal,
+    "exponential": lambda key, shape: -np.log1p(-_uniform(key, shape)),
+    "gumbel": lambda key, shape: -np.log(-np.log(_uniform(key, shape) + _TINY)),
+    "laplace": _laplace,
+}
+_WITHOUT_REFERENCE = (
+    "gamma", "beta", "dirichlet", "poisson", "binomial", "truncated_normal",
+    "multivariate_normal", "categorical", "choice", "rbg",
+)  # fmt: skip
+"""Only whether each sample lies in the distribution's support is judged."""
+
+DISTRIBUTIONS = {
+    "jax.random.uniform": Function(_for_each_key(_uniform), "exact", "shape", "f32"),
+    "jax.random.bernoulli": Function(
+        _for_each_key(lambda key, shape: _uniform(key, shape) < 0.5), "exact", "shape", "bool"
+    ),
+    **{
+        f"jax.random.{name}": Function(_for_each_key(sampler), "rounds", "shape", "f32")
+        for name, sampler in _ROUNDING.items()
+    },
+    **{
+        f"jax.random.{name}": Function(
+            _for_each_key(_is_in_support), "exact", "shape", "bool", is_unscreenable=True
+        )
+        for name in _WITHOUT_REFERENCE
+    },
+}
+"""Each takes one key, or a row of keys under `vmap`."""
 FUNCTIONS = {
+    **DISTRIBUTIONS,
     "jax.random.split": Function(_split, "exact", "shape"),
     "jax.random.fold_in": Function(_fold_in, "exact", indices=1),
-    "jax.random.uniform": Function(_uniform, "exact", "shape", "f32"),
-    "jax.random.normal": Function(_normal, "rounds", "shape", "f32"),
-    "jax.random.exponential": Function(
-        lambda key, shape: -np.log1p(-_uniform(key, shape)), "rounds", "shape", "f32"
-    ),
-    "jax.random.bernoulli": Function(
-        lambda key, shape: _uniform(key, shape) < 0.5, "exact", "shape", "bool"
-    ),
     "jax.random.randint": Function(_randint, "exact", "shape minval maxval", "s32"),
     "jax.random.permutation": Function(_permutation, "moves", "axis", indices=1),
-    "vmap(jax.random.uniform)": Function(_of_each_key, "exact", "shape", "f32"),
+    "vmap(jax.random.uniform)": DISTRIBUTIONS["jax.random.uniform"],
     "moves of keys": Function(_moved_keys, "moves"),
 }

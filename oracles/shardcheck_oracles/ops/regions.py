@@ -11,7 +11,12 @@ from shardcheck_oracles.mesh import Mesh, Sharding
 from shardcheck_oracles.ops.base import Op
 from shardcheck_oracles.tensor import Ints, require
 
-Wrapper = Literal["jit", "custom_vjp", "custom_jvp", "checkify", "auto_axes", "explicit_axes"]
+Wrapper = Literal[
+    "jit", "custom_vjp", "saving_vjp", "custom_jvp", "checkify", "auto_axes", "explicit_axes"
+]
+
+Style = Literal["direct", "loss", "linearized", "jacobian"]
+"""By vjp or jvp; by grad of a weighted sum; by linearize; or by jacrev or jacfwd."""
 
 
 class RegionOp(Op, frozen=True):
@@ -105,6 +110,7 @@ class Derivative(RegionOp, frozen=True):
     quadratic: bool = False
     nonlinear: bool = False
     """With neither, the body must be affine in that parameter. Only this one rounds."""
+    style: Style = "direct"
 
 
 class Jvp(Derivative, frozen=True):

@@ -52,7 +52,8 @@ class Site(NamedTuple):
 
     @property
     def batched(self) -> bool:
-        return any(isinstance(op, ops.Vmap) for op in self.within)
+        is_jacobian = any(getattr(op, "style", "") == "jacobian" for op in self.within)
+        return is_jacobian or any(isinstance(op, ops.Vmap) for op in self.within)
 
     @property
     def empty(self) -> bool:

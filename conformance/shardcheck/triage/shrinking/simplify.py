@@ -178,6 +178,7 @@ def _plainer_ops(op: Any, operand: TensorType | None) -> Iterator[Any]:
         ("unroll", 1),
         ("closes", False),
         ("saved", "nothing"),
+        ("style", "direct"),
     ):
         if getattr(op, field, plain) != plain:
             yield replace(op, **{field: plain})
