@@ -40,6 +40,7 @@ def megabytes():
 
 
 PURPOSES = {
+    "_is_attested": "trying reproducers",
     "triage": "triage",
     "repeated_faults": "triage",
     "_failing_traces": "tracing alone",

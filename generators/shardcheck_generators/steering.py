@@ -163,7 +163,8 @@ class Explorer:
         return batch
 
     def reward(self, candidate: Candidate, witnesses: Sequence[Witness]) -> None:
-        new = coverage.features(coverage.uses(candidate.case), witnesses) - self.seen
-        if new and candidate.entry:
+        if candidate.entry is None:
+            return
+        if new := coverage.features(coverage.uses(candidate.case), witnesses) - self.seen:
             self.seen |= new
             self.corpus.append(replace(candidate.entry, features=tuple(new)))

@@ -187,7 +187,9 @@ TOPICS: tuple[Topic, ...] = (
 )
 
 
-ON_DEVICES = ("factorizations", "callbacks", "eager", "eager_transforms", "far_offsets")
+NOT_FOR_TRACING = ("eager", "eager_transforms", "far_offsets")
+"""The topics in whose cases tracing alone shows nothing."""
+ON_DEVICES = ("factorizations", "callbacks", *NOT_FOR_TRACING)
 """The topics whose cases no simulator can run."""
 
 

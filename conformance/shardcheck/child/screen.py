@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -36,6 +36,15 @@ def _loaded(cases: Sequence[Case], types: Sequence[Types], given: Options) -> li
     return namespaces
 
 
+def _attempt(
+    case: Case, namespace: dict[str, Any], trace_it: Callable[[], Any]
+) -> tuple[Any, Failure | None]:
+    try:
+        return trace_it(), failures.of_case(case, namespace.get("retried", ()))
+    except Exception as error:
+        return None, failures.of_case(case, namespace.get("retried", ()), error)
+
+
 def _packed_module(
     cases: Sequence[Case],
     types: Sequence[Types],
@@ -47,12 +56,8 @@ def _packed_module(
 
     def traced(index: int, arguments: Any) -> Any:
         case, namespace = cases[index], namespaces[index]
-        try:
-            with jax.named_scope(f"{machine.SCOPE}{index}"):
-                results = namespace["program"](*arguments)
-            failure = failures.of_case(case, namespace.get("retried", ()))
-        except Exception as error:
-            failure = failures.of_case(case, namespace.get("retried", ()), error)
+        with jax.named_scope(f"{machine.SCOPE}{index}"):
+            results, failure = _attempt(case, namespace, lambda: namespace["program"](*arguments))
         if failure is None:
             return results
         refused[index] = failure
@@ -109,9 +114,6 @@ def _traced(case: Case, environment: Environment) -> Failure | None:
     types = case_types(case)
     execute.configure(execute.partitioner_of(case, environment), x64=needs_x64(types))
     namespace = execute.load(case, types)
-    try:
-        with jax.set_mesh(namespace["mesh"]), compat.without_tracebacks():
-            jax.jit(namespace["program"]).trace(*execute.abstract_arguments(case, namespace))
-    except Exception as error:
-        return failures.of_case(case, namespace.get("retried", ()), error)
-    return failures.of_case(case, namespace.get("retried", ()))
+    jitted, arguments = jax.jit(namespace["program"]), execute.abstract_arguments(case, namespace)
+    with jax.set_mesh(namespace["mesh"]), compat.without_tracebacks():
+        return _attempt(case, namespace, lambda: jitted.trace(*arguments))[1]

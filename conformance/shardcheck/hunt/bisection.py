@@ -43,6 +43,14 @@ class Bisection[Item, Spoilage]:
             self.holds(rest)
 
 
+def first_culprit[Item](items: list[Item], has_one: Callable[[list[Item]], bool]) -> Item:
+    """Of items among which there is known to be one."""
+    while len(items) > 1:
+        half = items[: len(items) // 2]
+        items = half if has_one(half) else items[len(half) :]
+    return items[0]
+
+
 def fewest[Item](items: Sequence[Item], fails: Callable[[list[Item]], bool]) -> list[Item]:
     """Of items that fail together, some that still do, and of which none can be spared."""
     kept, size = list(items), len(items) // 2

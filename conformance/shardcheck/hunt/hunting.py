@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from shardcheck.backends.checker import Checker
-from shardcheck.hunt.bisection import Bisection, fewest
+from shardcheck.hunt.bisection import Bisection, fewest, first_culprit
 from shardcheck.hunt.corpus import Corpus
 from shardcheck.hunt.packing import Packer
 from shardcheck.hunt.tracing import Tracer, Traces
@@ -39,10 +39,9 @@ _PACK_SECONDS, _PACKED_AT_ONCE = 8.0, 16
 _UNPACKED, _UNPACKED_CASES = topics.in_suites(("identities", "propagation")), 4
 """Cases that cannot share a compilation, and how many of them each period has."""
 
-_ON_DEVICES, _ON_DEVICES_CASES = [t for t in topics.TOPICS if t.name in topics.ON_DEVICES], 4
-"""The same for cases that no simulator can run."""
+_ON_DEVICES = [topic for topic in topics.TOPICS if topic.name in topics.ON_DEVICES]
 _SCREENS_PER_TRACING_JOB, _RUNS_PER_TRACING_JOB = 125, 3
-"""The second is for a JAX that has no screen."""
+"""The second is for a JAX that has no screen. A case that needs devices goes with each job."""
 Job = list[Candidate] | Case | Traces
 
 
@@ -82,7 +81,7 @@ class Hunt:
         self.unpacked = filter(is_affordable, (draw(1) for draw in draws))
         real = stream.plain_cases(_ON_DEVICES, replace(target, devices=runnable), seed)
         self.on_devices = (draw(1) for draw in real)
-        self.tracer = Tracer(replace(target, devices=runnable, compiler_options=()), seed)
+        self.tracer = Tracer(replace(target, devices=runnable, compiler_options=()), seed, found)
         # A slow pack is only bisected, and the backend then gives its slow case the full time.
         self._patience = _PACK_SECONDS * (1 if self.devices <= MAX_RUNNABLE_CPU_DEVICES else 2)
         self._lock = threading.Lock()
@@ -98,6 +97,7 @@ class Hunt:
         if not self.backend.environment.can_screen:
             self.session.spread(checkers, limit(self._unscreened_jobs()), self._do_unscreened)
             return
+        self.session.ledger.standings.may_screen = True
         shared = itertools.islice(itertools.cycle(checkers), workers or available_cores())
         try:
             self.session.spread(list(map(self._station, shared)), limit(self._jobs()), self._do)
@@ -120,7 +120,9 @@ class Hunt:
         self.session.writer.count_screens(traced=len(failures))
         with self._lock:
             pairs = zip(job.cases, failures, strict=False)
-            failing = [case for case, each in pairs if each and self.tracer.is_worth_running(each)]
+            failing = [
+                case for case, each in pairs if each and self.tracer.is_worth_running(case, each)
+            ]
         return failing if failures else job.cases
 
     def _station(self, checker: Checker) -> _Station:
@@ -139,13 +141,12 @@ class Hunt:
                     if drawn >= traced_at and self.backend.target.runs_code:
                         traced_at += _SCREENS_PER_TRACING_JOB
                         yield self.tracer.job()
+                        yield next(self.on_devices)
                     with self._lock:
                         packs = self.packer.packs(part)
                     drawn += sum(len(_cases(pack)) for pack in packs)
                     yield from packs
             yield next(self.sample)
-            if self.backend.target.runs_code:
-                yield from itertools.islice(self.on_devices, _ON_DEVICES_CASES)
             yield from ([Candidate(next(self.unpacked), None)] for _ in range(_UNPACKED_CASES))
 
     def _do(self, station: _Station, job: Job) -> None:
@@ -176,12 +177,14 @@ class Hunt:
 
         def blame(candidate: Candidate, failure: Outcome) -> None:
             """One variant that spoils a pack is enough. Those after it are not tried."""
-            left = _singly([candidate])
-            while len(left) > 1:
-                half = left[: len(left) // 2]
-                own = screen(half)
-                left, failure = (half, own) if own else (left[len(half) :], failure)
-            candidate = left[0]
+            failures = [failure]
+
+            def spoils(variants: list[Candidate]) -> bool:
+                own = screen(variants)
+                failures.extend([own] if own else [])
+                return own is not None
+
+            candidate, failure = first_culprit(_singly([candidate]), spoils), failures[-1]
             findings = self._confirm(station, candidate.case, failure)
             if failure.failed:
                 confirmations.append((candidate.case, findings))
@@ -225,11 +228,9 @@ class Hunt:
             rarest = min(wanted, key=self.explorer.changes.__getitem__, default=None)
         if rarest is None:
             return
-        while len(pack) > 1:
-            half = pack[: len(pack) // 2]
-            pack = half if rarest in _passes(self._outcomes(station, half)) else pack[len(half) :]
+        cause = first_culprit(pack, lambda some: rarest in _passes(self._outcomes(station, some)))
         with self._lock:
-            self.explorer.reached(pack[0], rarest)
+            self.explorer.reached(cause, rarest)
 
     def _check_together(self, station: _Station, pack: list[Candidate]) -> None:
         """No case fails alone, but the GPU compiler also merges the collectives of several."""
@@ -251,8 +252,7 @@ class Hunt:
 
     def _screened(self, station: _Station, candidate: Candidate, outcome: Outcome) -> list[Finding]:
         with self._lock:
-            if candidate.entry:
-                self.explorer.reward(candidate, outcome.witnesses)
+            self.explorer.reward(candidate, outcome.witnesses)
             is_due = next(self._passes) % _SAMPLE_PERIOD == 0
         if outcome.failed or (is_due and not station.investigation.bench.too_large(candidate.case)):
             return self._confirm(station, candidate.case, outcome)

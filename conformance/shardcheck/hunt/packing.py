@@ -26,7 +26,7 @@ _ABORT_RISK = 3
 """An abort names no case, and each step of the search for it costs a new worker."""
 _PRIOR_SPOILS, _PRIOR_CASES = 0.1, 50
 """Until a trait has a record, one case in 500 is taken to spoil a pack, as on stock JAX."""
-_VARIANTS, _MOST_CASES = 9, 40
+_VARIANTS, _MOST_CASES = 15, 48
 _MOST_LANES = 1024
 """Cases times devices. The simulator holds every value of a pack, for each device."""
 

@@ -4,16 +4,18 @@ import random
 from collections import Counter
 from typing import NamedTuple
 
+from shardcheck.running.refusals import listed_as
 from shardcheck_generators import topics
 from shardcheck_generators.choices import Choices
 from shardcheck_generators.target import Target
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.outcome import Failure, Symptom
+from shardcheck_oracles.run import Environment
 
 _TOPICS = [
     topic
     for topic in topics.in_suites(("programs", "transforms"))
-    if topic.name not in ("far_offsets", "eager", "eager_transforms")
+    if topic.name not in topics.NOT_FOR_TRACING
 ]
 _CASES_A_JOB = 40
 _ALWAYS_FOLLOWED, _THEN_ONE_IN = 3, 8
@@ -29,7 +31,8 @@ def _has_rules_to_break(case: Case) -> bool:
 
 
 class Tracer:
-    def __init__(self, target: Target, seed: int) -> None:
+    def __init__(self, target: Target, seed: int, environment: Environment) -> None:
+        self._environment = environment
         self._target, self._random = target, random.Random(seed)
         self._shares = topics.shares(_TOPICS)
         self._met: Counter[Symptom] = Counter()
@@ -42,11 +45,11 @@ class Tracer:
             cases += [case] * _has_rules_to_break(case)
         return Traces(cases)
 
-    def is_worth_running(self, failure: Failure) -> bool:
+    def is_worth_running(self, case: Case, failure: Failure) -> bool:
         """Repeats of one error are thinned out, but another cause may share its message."""
-        symptom = failure.outcome().symptom
-        self._met[symptom] += 1
-        count = self._met[symptom]
-        return failure.verdict != "unsupported" and (
-            count <= _ALWAYS_FOLLOWED or count % _THEN_ONE_IN == 0
-        )
+        outcome = failure.outcome()
+        if outcome.verdict == "unsupported" and listed_as(case, outcome, self._environment):
+            return False
+        self._met[outcome.symptom] += 1
+        count = self._met[outcome.symptom]
+        return count <= _ALWAYS_FOLLOWED or count % _THEN_ONE_IN == 0

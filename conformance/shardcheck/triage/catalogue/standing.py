@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from shardcheck.backends.checker import Checker
 from shardcheck.backends.profile import was_refused
+from shardcheck.simulation.limits import can_screen
 from shardcheck.triage.catalogue import entries
 from shardcheck.triage.catalogue.entries import Entry
 from shardcheck_oracles.case import Case
@@ -49,10 +50,17 @@ def _fails(outcome: Outcome) -> bool:
     return outcome.failed and not was_refused(outcome)
 
 
+def _passes_screen(case: Case, checker: Checker) -> bool:
+    fits = can_screen(case) and case.devices_needed <= checker.environment.devices
+    return fits and checker.screen_alone(case).verdict == "pass"
+
+
 class Standings:
     """Each fault is tried once a run, on each backend that the run has."""
 
     def __init__(self) -> None:
+        self.may_screen = False
+        """Whether a near miss that passes in simulation need not run on built-in CPU too."""
         self._reproducers: dict[tuple[str, str], Standing] = {}
         self._near_misses: dict[tuple[str, str], bool] = {}
 
@@ -71,6 +79,8 @@ class Standings:
         key = entry.id, repr(checker.environment)
         if key not in self._near_misses:
             cases = entries.record(entry).near_misses
+            if self.may_screen and checker.environment.builtin_cpu:
+                cases = tuple(case for case in cases if not _passes_screen(case, checker))
             self._near_misses[key] = not any(
                 _fails(_judged(entry, case, checker)) for case in cases
             )

@@ -15,7 +15,7 @@ OF_SURROUNDINGS = (
     "partitioned", "partly_manual", "transposed", "differentiated", "batched", "empty",
     "on_explicit_axes", "on_several_axes", "has_a_unit_axis", "has_partial_sums",
     "in_shardys_module", "in_nested_shard_maps", "under_checkify", "is_eager",
-    "under_a_named_batch", "in_shard_map",
+    "under_a_named_batch", "in_shard_map", "in_a_closing_shard_map",
 )  # fmt: skip
 """The tests that do not ask what the step's op is."""
 
@@ -106,8 +106,16 @@ def in_shardys_module(site: Site) -> bool:
     return site.case.execution.startswith("shardy")
 
 
+def in_a_closing_shard_map(site: Site) -> bool:
+    return any(isinstance(op, ops.ShardMap) and op.closes for op in site.within)
+
+
 def in_nested_shard_maps(site: Site) -> bool:
     return sum(isinstance(op, ops.ShardMap) for op in site.within) > 1
+
+
+def draws_a_binomial(site: Site) -> bool:
+    return bool(site.op.name == "jax.random.binomial")
 
 
 def complex_result(site: Site) -> bool:
