@@ -27,6 +27,8 @@ class Target(Struct, frozen=True):
     """Whether each new order of devices costs a communicator."""
     screened: bool = False
     """Whether the cases are for a hunt's packs."""
+    only_traced: bool = False
+    """Whether they are compiled only if tracing them fails."""
 
     @property
     def runs_code(self) -> bool:

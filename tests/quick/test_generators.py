@@ -1,4 +1,5 @@
 import itertools
+from typing import get_args
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -8,10 +9,11 @@ from shardcheck import strategies
 from shardcheck.storage import formats
 from shardcheck_generators import stream, topics
 from shardcheck_generators.target import Target
-from shardcheck_oracles import coverage
+from shardcheck_oracles import coverage, ops
 from shardcheck_oracles.expected import expected_outputs
 from shardcheck_oracles.infer import case_types
 from shardcheck_oracles.laws import LAWS
+from shardcheck_oracles.ops.regions import Style
 from shardcheck_oracles.scope import SUITES
 from shardcheck_oracles.tensor import DTYPES
 from support import generated
@@ -58,6 +60,13 @@ def test_a_default_run_reaches_every_op_split_dtype_and_mode():
     assert {use.split for use in uses} == set(coverage.SPLITS)
     assert {use.dtype for use in uses} == set(DTYPES)
     assert {use.mode for use in uses} == set(coverage.MODES)
+
+
+def test_derivatives_are_taken_in_every_style_and_by_other_operands():
+    steps = (step for case in generated(300, ["transforms"]) for step in case.program.walk())
+    derivatives = [step.op for step in steps if isinstance(step.op, ops.Derivative)]
+    assert {op.style for op in derivatives} == set(get_args(Style))
+    assert {op.wrt > 0 for op in derivatives} == {False, True}
 
 
 def test_steering_covers_more_than_twice_as_many_plain_cases_do():

@@ -7,6 +7,7 @@ from shardcheck.backends.backend import Backend
 from shardcheck.platforms.options import BackendOptions
 from shardcheck.storage import formats
 from shardcheck.triage.catalogue import entries, matching
+from shardcheck.triage.catalogue.standing import Standings
 from shardcheck_oracles import ops
 from shardcheck_oracles.program import Step
 from shardcheck_reports import documents
@@ -75,6 +76,18 @@ def test_an_entry_whose_reproducer_fails_in_another_way_excuses_nothing(tmp_path
     with doubling(tmp_path) as broken:
         _, (finding,) = session_in(tmp_path / "out", broken).check(broken.first, STRIDED_SLICE)
     assert finding.known is None
+
+
+def test_near_misses_that_are_only_screened_still_show_a_regression(backend, tmp_path):
+    entry = entries.ENTRIES["strided-slice-wrong-start"]
+
+    def passes(checker):
+        standings = Standings()
+        standings.may_screen = True
+        return standings.passes_near_misses(entry, checker)
+
+    with doubling(tmp_path) as broken:
+        assert (passes(backend.first), passes(broken.first)) == (True, False)
 
 
 @pytest.mark.parametrize("command", [("run", "--suite", "programs", "--cases", 120), ("qualify",)])

@@ -51,7 +51,9 @@ def test_exact_differences_agree_with_unsharded_jax(topic, backend):
 
 def test_every_library_function_agrees_with_unsharded_jax(backend):
     recipes = (*LIBRARY, matrices.FACTORIZE, library.CALLBACKS[-1])
-    draw = drawer(strategy(lambda choose: calls("test", recipes, choose, Target(2))))
+    draw = drawer(
+        strategy(lambda choose: calls("test", recipes, choose, Target(2, only_traced=True)))
+    )
     cases = filter(None, (on_one_device(draw(str(i))) for i in range(4000)))
     unconfirmed = set(FUNCTIONS)
     for case in cases:

@@ -2,9 +2,13 @@
 
 import pytest
 
+from shardcheck.backends.backend import Backend
+from shardcheck.hunt.tracing import Tracer
+from shardcheck.platforms.options import BackendOptions
 from shardcheck_oracles import ops
+from shardcheck_oracles.outcome import Failure
 from shardcheck_oracles.program import Step
-from support import case_of, given, mesh, saved, shardcheck, spec, summary, under_stock
+from support import case_of, given, mesh, saved, shardcheck, spec, stand_in, summary, under_stock
 
 BREAKING = """
 def broken(*args, **options):
@@ -31,6 +35,44 @@ def test_an_error_while_tracing_is_never_a_pass(error, op, kind, status, tmp_pat
     assert ran.returncode == status, ran.stdout + ran.stderr
     assert [each["known"] for each in summary(out)["findings"]] == [None] * (status == 1)
     assert ("stage   JAX's tracing" in ran.stdout) == (status == 1)
+
+
+@pytest.mark.parametrize(("second", "verdict"), [(spec("x"), "error"), (spec(""), "pass")])
+def test_only_operands_that_are_sharded_differently_may_be_said_to_disagree(
+    second, verdict, tmp_path
+):
+    code = f"""
+    add = jax.numpy.add
+    def disagreeing(x, y):
+        if jax.sharding.get_abstract_mesh().explicit_axes:
+            raise {DISAGREEING}
+        return add(x, y)
+    jax.numpy.add = disagreeing
+    """
+    inputs = [given([1, 2], spec("x")), given([3, 4], second)]
+    steps = [Step((2,), ops.Library("jnp.add"), (0, 1))]
+    case = case_of(mesh("explicit", x=2), inputs, steps, spec("x"))
+    with Backend(BackendOptions("cpu", variables=stand_in(tmp_path, code))) as broken:
+        assert broken.first.judged(case).verdict == verdict
+
+
+def test_a_sampler_without_a_reference_must_keep_to_its_support(backend, tmp_path):
+    draw = Step((1,), ops.Library("jax.random.poisson", (("shape", (8,)),)), (0,))
+    case = case_of(mesh(x=2), [given([1, 2], spec(""), "u32")], [draw], spec("x"))
+    code = "jax.random.poisson = lambda key, rate, shape: jax.random.normal(key, shape)"
+    with Backend(BackendOptions("cpu", variables=stand_in(tmp_path, code))) as broken:
+        assert [each.first.judged(case).verdict for each in (backend, broken)] == [
+            "pass",
+            "mismatch",
+        ]
+
+
+def test_a_hunt_follows_up_a_refusal_that_is_not_listed(backend):
+    tracer = Tracer(backend.target, 0, backend.environment)
+    case = case_of(mesh(x=2), [given([1, 2], spec("x"))], [Step((1,), PLAIN, (0,))], spec("x"))
+    messages = ("NotImplementedError: some day", "the backend has no f64")
+    worth = [tracer.is_worth_running(case, Failure("unsupported", each)) for each in messages]
+    assert worth == [True, False]
 
 
 def test_a_hunt_finds_a_broken_rule_by_tracing_alone(tmp_path):

@@ -103,9 +103,11 @@ def of_case(case: Case, retried: Retried, error: Exception | None = None) -> Fai
         had_one = name in FUNCTIONS and name != "jnp.broadcast_to" and len(specs) == 1
         contradicts = had_one and _DISAGREEMENT.search(str(refusal))
         if contradicts or not _is_expected(refusal, retried=True):
-            return (
-                failure_of(refusal) if _is_ours(_frames(refusal)[-1]) else _internal(refusal, name)
-            )
+            # An eager op is compiled as it is called.
+            is_compilers = isinstance(refusal, jax.errors.JaxRuntimeError)
+            if is_compilers or _is_ours(_frames(refusal)[-1]):
+                return failure_of(refusal)
+            return _internal(refusal, name)
     if error is None:
         return None
     failure = failure_of(error)

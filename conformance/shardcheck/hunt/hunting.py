@@ -81,7 +81,7 @@ class Hunt:
         self.unpacked = filter(is_affordable, (draw(1) for draw in draws))
         real = stream.plain_cases(_ON_DEVICES, replace(target, devices=runnable), seed)
         self.on_devices = (draw(1) for draw in real)
-        self.tracer = Tracer(replace(target, devices=runnable, compiler_options=()), seed, found)
+        self.tracer = Tracer(replace(target, devices=runnable), seed, found)
         # A slow pack is only bisected, and the backend then gives its slow case the full time.
         self._patience = _PACK_SECONDS * (1 if self.devices <= MAX_RUNNABLE_CPU_DEVICES else 2)
         self._lock = threading.Lock()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from shardcheck.triage.catalogue import matching
 from shardcheck.triage.catalogue.entries import ENTRIES, Entry
-from shardcheck_generators import resharding
+from shardcheck_generators import forecast, resharding
 from shardcheck_generators.choices import Choices
 from shardcheck_generators.steering import Candidate
 from shardcheck_oracles.case import Case
@@ -26,7 +26,8 @@ _ABORT_RISK = 3
 """An abort names no case, and each step of the search for it costs a new worker."""
 _PRIOR_SPOILS, _PRIOR_CASES = 0.1, 50
 """Until a trait has a record, one case in 500 is taken to spoil a pack, as on stock JAX."""
-_VARIANTS, _MOST_CASES = 15, 48
+_COST_OF_VARIANTS, _MOST_CASES = 300, 48
+"""Each program's variants get about the same time, so a short one has 20 and a long one 3."""
 _MOST_LANES = 1024
 """Cases times devices. The simulator holds every value of a pack, for each device."""
 
@@ -110,7 +111,8 @@ class Packer:
         risk = self._risk(case, hazards)
         # Near a known fault, a variant would most likely just meet it again.
         is_clear = not any(self._spent[each] or self._spoiled[each] for each in hazards)
-        count = min(_VARIANTS * is_clear, _MOST_LANES // case.mesh.size - 1)
+        affordable = _COST_OF_VARIANTS // forecast.cost(case) if is_clear else 0
+        count = min(affordable, _MOST_LANES // case.mesh.size - 1)
         variants = resharding.variants(Choices(self._random.randrange), case, count)
         return risk, candidate._replace(case=case, variants=variants)
 

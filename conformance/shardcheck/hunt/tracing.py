@@ -4,6 +4,8 @@ import random
 from collections import Counter
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from shardcheck.running.refusals import listed_as
 from shardcheck_generators import topics
 from shardcheck_generators.choices import Choices
@@ -32,8 +34,8 @@ def _has_rules_to_break(case: Case) -> bool:
 
 class Tracer:
     def __init__(self, target: Target, seed: int, environment: Environment) -> None:
-        self._environment = environment
-        self._target, self._random = target, random.Random(seed)
+        self._target = replace(target, only_traced=True, compiler_options=())
+        self._environment, self._random = environment, random.Random(seed)
         self._shares = topics.shares(_TOPICS)
         self._met: Counter[Symptom] = Counter()
 

@@ -5,10 +5,14 @@ from dataclasses import replace
 from shardcheck_generators.builder import Builder, Node
 from shardcheck_generators.steps import library
 from shardcheck_generators.steps.recipe import Recipe, new_size
+from shardcheck_generators.target import Target
 from shardcheck_oracles import ops
 from shardcheck_oracles.library.samplers import DISTRIBUTIONS
 from shardcheck_oracles.mesh import Sharding
 from shardcheck_oracles.tensor import TensorType
+
+_REJECTING = ("gamma", "beta", "dirichlet", "poisson", "binomial")
+"""Their nested loops take seconds to compile, and only their support could be judged."""
 
 
 def _keys(b: Builder, *shape: int) -> Node:
@@ -17,13 +21,15 @@ def _keys(b: Builder, *shape: int) -> Node:
     return b.ranged(TensorType("u32", (*shape, 2)), 0, 2**32 - 1, sharding)
 
 
+def _is_usable(name: str, target: Target) -> bool:
+    if name.removeprefix("jax.random.") in _REJECTING:
+        return target.only_traced
+    return target.runs_code or not DISTRIBUTIONS[name].needs_devices
+
+
 def sample(b: Builder, x: Node) -> list[Node]:
     """Noise or dropout, which is how a model meets a sampler."""
-    usable = [
-        name
-        for name, function in DISTRIBUTIONS.items()
-        if b.draft.target.runs_code or not function.needs_devices
-    ]
+    usable = [name for name in DISTRIBUTIONS if _is_usable(name, b.draft.target)]
     name = b.choose.pick([*usable, "jax.random.randint"])
     if name == "jax.random.randint":
         highest = b.choose.integer(1, 9)

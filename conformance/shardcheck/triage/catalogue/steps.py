@@ -118,6 +118,10 @@ def draws_a_binomial(site: Site) -> bool:
     return bool(site.op.name == "jax.random.binomial")
 
 
+def saves_its_pullback(site: Site) -> bool:
+    return bool(site.op.how == "saving_vjp")
+
+
 def complex_result(site: Site) -> bool:
     return site.results[0].traits.kind == "complex"
 
