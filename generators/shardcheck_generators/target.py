@@ -32,5 +32,5 @@ class Target(Struct, frozen=True):
 
     @property
     def runs_code(self) -> bool:
-        """The simulator has no callbacks, no LAPACK, and no room for billions of elements."""
+        """The simulator has no callbacks, and no room for billions of elements."""
         return not (self.compiles_only or self.screened)

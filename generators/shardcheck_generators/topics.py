@@ -189,7 +189,7 @@ TOPICS: tuple[Topic, ...] = (
 
 NOT_FOR_TRACING = ("eager", "eager_transforms", "far_offsets")
 """The topics in whose cases tracing alone shows nothing."""
-ON_DEVICES = ("factorizations", "callbacks", *NOT_FOR_TRACING)
+ON_DEVICES = ("callbacks", *NOT_FOR_TRACING)
 """The topics whose cases no simulator can run."""
 
 

@@ -3,10 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
-from shardcheck.hlo import attributes, collectives, witness
+from shardcheck.hlo import attributes, collectives, routines, witness
 from shardcheck.hlo.reader import PARTITIONS, Body, Held, ModuleReader, flat
 from shardcheck.hlo.text import Instruction, UnreadableError
 from shardcheck_oracles import ops
@@ -71,6 +72,8 @@ class _CompiledBody(Body):
                 return self.inline(i.get("to_apply"), operands).numbers
             case "scan":
                 return self._scan(i, operands)
+        if op := routines.op_of(i):
+            return self.add_many(cast(ops.AnyOp, op), args, len(i.types))
         return super().read(i, operands)
 
     def _placeholders(self, types: Sequence[TensorType]) -> Ints:

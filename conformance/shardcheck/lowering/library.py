@@ -8,7 +8,8 @@ from shardcheck_oracles.library import FUNCTIONS, samplers
 from shardcheck_oracles.ops.far import ROW
 from shardcheck_oracles.tensor import TensorType
 
-_KEY, _HIGHEST = "jax.random.wrap_key_data({0})", "precision='highest'"
+_KEY, _OTHER_KEY = "jax.random.wrap_key_data({0})", "jax.random.wrap_key_data({1})"
+_HIGHEST = "precision='highest'"
 _SOURCES = {
     "jnp.stack": "jnp.stack([{all}], {axis})",
     "jnp.concatenate": "jnp.concatenate([{all}], {axis})",
@@ -96,8 +97,15 @@ _SOURCES = {
     "jax.random.randint": (
         f"jax.random.randint({_KEY}, {{shape}}, {{minval}}, {{maxval}}, jnp.int32{{out}})"
     ),
-    "jax.random.permutation": (
-        "jax.random.permutation(jax.random.wrap_key_data({1}), {0}, {axis}{out})"
+    "jax.random.permutation": f"jax.random.permutation({_OTHER_KEY}, {{0}}, {{axis}}{{out}})",
+    "keys[i]": f"jax.random.key_data({_KEY}[{{1}}])",
+    "keys.at[0].set": f"jax.random.key_data({_KEY}.at[0].set({_KEY}[-1]))",
+    "where of keys": f"jax.random.key_data(jnp.where({{2}}, {_KEY}, {_OTHER_KEY}))",
+    "broadcast of keys": f"jax.random.key_data(lax.broadcast({_KEY}, (2,)))",
+    "cond of keys": f"jax.random.key_data(lax.cond(True, lambda k: k[::-1], lambda k: k, {_KEY}))",
+    "scan of keys": (
+        "jax.random.key_data(lax.fori_loop("
+        f"0, 2, lambda i, k: jax.vmap(jax.random.fold_in, (0, None))(k, i), {_KEY}))"
     ),
     "moves of keys": f"jax.random.key_data(jnp.concatenate([{_KEY}] * 2).T.ravel())",
 }

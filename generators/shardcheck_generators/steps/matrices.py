@@ -39,7 +39,7 @@ def factorize(b: Builder, x: Node) -> list[Node]:
 
 
 def _suits(b: Builder, x: Node) -> bool:
-    return library.suits(b, x) and b.draft.target.runs_code
+    return library.suits(b, x) and not b.draft.target.compiles_only
 
 
 FACTORIZE = Recipe(factorize, 2.5, ("float",), 2, when=_suits, bends=True)

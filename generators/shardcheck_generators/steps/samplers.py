@@ -5,14 +5,10 @@ from dataclasses import replace
 from shardcheck_generators.builder import Builder, Node
 from shardcheck_generators.steps import library
 from shardcheck_generators.steps.recipe import Recipe, new_size
-from shardcheck_generators.target import Target
 from shardcheck_oracles import ops
 from shardcheck_oracles.library.samplers import DISTRIBUTIONS
 from shardcheck_oracles.mesh import Sharding
 from shardcheck_oracles.tensor import TensorType
-
-_REJECTING = ("gamma", "beta", "dirichlet", "poisson", "binomial")
-"""Their nested loops take seconds to compile, and only their support could be judged."""
 
 
 def _keys(b: Builder, *shape: int) -> Node:
@@ -21,15 +17,14 @@ def _keys(b: Builder, *shape: int) -> Node:
     return b.ranged(TensorType("u32", (*shape, 2)), 0, 2**32 - 1, sharding)
 
 
-def _is_usable(name: str, target: Target) -> bool:
-    if name.removeprefix("jax.random.") in _REJECTING:
-        return target.only_traced
-    return target.runs_code or not DISTRIBUTIONS[name].needs_devices
-
-
 def sample(b: Builder, x: Node) -> list[Node]:
     """Noise or dropout, which is how a model meets a sampler."""
-    usable = [name for name in DISTRIBUTIONS if _is_usable(name, b.draft.target)]
+    # Nested loops take seconds to compile, and only their samples' support could be judged.
+    usable = [
+        name
+        for name, function in DISTRIBUTIONS.items()
+        if b.draft.target.only_traced or not function.needs_devices
+    ]
     name = b.choose.pick([*usable, "jax.random.randint"])
     if name == "jax.random.randint":
         highest = b.choose.integer(1, 9)
@@ -65,6 +60,19 @@ def keys(b: Builder, x: Node) -> list[Node]:
     return [replace(drawn, scale=1, degree=0, exact=False)]
 
 
+def moved_keys(b: Builder, x: Node) -> list[Node]:
+    """A typed key hides a dimension, which each op's rules must leave alone."""
+    count = new_size(b, 1, 8)
+    names = ("where of keys", "broadcast of keys", "cond of keys", "scan of keys")
+    name = b.choose.pick((*names, "keys[i]", "keys.at[0].set"))
+    operands = [_keys(b, count)]
+    if name == "keys[i]":
+        operands.append(b.ranged(TensorType("s32", (new_size(b, 1, 4),)), 0, count - 1))
+    elif name == "where of keys":
+        operands += [_keys(b, count), b.fresh(TensorType("bool", (count,)))]
+    return library.called(b, name, *operands)
+
+
 def _suits(b: Builder, x: Node) -> bool:
     return library.suits(b, x) and "u32" in b.draft.target.dtypes
 
@@ -78,5 +86,6 @@ SAMPLE = Recipe(sample, 1.2, least_rank=1, continuous=True, when=_suits)
 RECIPES = (
     SAMPLE,
     Recipe(shuffle, 0.4, least_rank=1, linear=True, continuous=True, when=_may_shuffle),
-    Recipe(keys, 0.8, least_rank=1, when=_suits),
+    Recipe(keys, 0.6, least_rank=1, when=_suits),
+    Recipe(moved_keys, 0.6, least_rank=1, when=_suits),
 )

@@ -61,6 +61,19 @@ def _unreduced(b: Builder, x: Node, axes: Names) -> Node:
     return body.close([(part, pending)], checked=b.choose.chance(0.7))[0]
 
 
+def _reduced(b: Builder, x: Node, axes: Names) -> Node:
+    """By a reshard, or by gathering its parts in a `shard_map`."""
+    rest, size = _along(b, x.shape, axes), b.mesh.extent(axes)
+    whole = structs.replace(rest, reduced=axes)
+    dims = [d for d, n in enumerate(x.shape) if n % (size * b.mesh.extent(rest.dims[d])) == 0]
+    if not dims or b.choose.chance(0.6):
+        return b.reshard(x, whole)
+    body, dim = ManualBuilder(b, tuple(b.free_axes)), b.choose.pick(dims)
+    part = body.enter(x, rest.with_dim(dim, rest.dims[dim] + axes))
+    gathered = body.add(ops.AllGather(axes, None, dim, True, "reduced"), part)
+    return body.close([(gathered, whole)])[0]
+
+
 def _twice(b: Builder, x: Node) -> Node:
     if x.rank and b.choose.chance(0.3):
         return b.add(ops.Concatenate(b.choose.below(x.rank)), x, x)
@@ -145,7 +158,7 @@ def _through(axes: Names, b: Builder, x: Node) -> Node:
     is_reduced = x.sharding and x.sharding.reduced
     if is_reduced or choose.chance(0.4):
         if not is_reduced:
-            x = b.reshard(x, structs.replace(_along(b, x.shape, axes), reduced=axes))
+            x = _reduced(b, x, axes)
         results = [(_used_in_shard_map if choose.chance(0.4) else _used)(b, x)]
     else:
         x = _unreduced(b, x, axes)

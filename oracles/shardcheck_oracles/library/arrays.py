@@ -102,7 +102,7 @@ FUNCTIONS = {
     "jnp.vectorize": Function(lambda x: np.flip(x, -1), "moves"),
     "lax.map": Function(lambda x, batch_size: np.flip(np.flip(x), 0), "moves", "batch_size"),
     "lax.fori_loop": Function(lambda x: np.roll(x, 2), "moves"),
-    "jax.debug.callback": Function(lambda x: x, "moves", is_unscreenable=True),
+    "jax.debug.callback": Function(lambda x: x, "moves", needs_devices=True),
     "x[None, ..., i]": Function(lambda x, i: x[None, ..., i], "moves", "i"),
     "jnp.stack": _of_a_list(np.stack),
     "jnp.concatenate": _of_a_list(np.concatenate),

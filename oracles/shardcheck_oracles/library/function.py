@@ -20,9 +20,5 @@ class Function(NamedTuple):
     """How many of its last operands are indices or masks."""
     is_gentle: bool = False
     """Whether no result moves more than twice as far as the operand that moves most."""
-    is_unscreenable: bool = False
-    """Whether it calls Python or loops until it succeeds, which the simulator cannot follow."""
-
-    @property
-    def needs_devices(self) -> bool:
-        return self.is_unscreenable or self.kind == "factorizes"
+    needs_devices: bool = False
+    """Whether it calls Python, or loops until it succeeds."""

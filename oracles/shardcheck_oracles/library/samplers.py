@@ -68,6 +68,13 @@ def _moved_keys(keys: Array) -> Array:
     return np.concatenate([keys, keys]).T.reshape(2, -1).T
 
 
+def _folded_twice(keys: Array) -> Array:
+    def folded(key: Array) -> Array:
+        return _fold_in(_fold_in(key, np.array(0)), np.array(1))
+
+    return np.apply_along_axis(folded, -1, keys)
+
+
 def _for_each_key(sampler: Callable[[Array, Ints], Any]) -> Callable[..., Any]:
     def reference(keys: Array, shape: Ints) -> Any:
         if keys.ndim == 1:
@@ -93,9 +100,9 @@ _ROUNDING: dict[str, Callable[[Array, Ints], Any]] = {
     "gumbel": lambda key, shape: -np.log(-np.log(_uniform(key, shape) + _TINY)),
     "laplace": _laplace,
 }
+_REJECTING = ("gamma", "beta", "dirichlet", "poisson", "binomial")
 _WITHOUT_REFERENCE = (
-    "gamma", "beta", "dirichlet", "poisson", "binomial", "truncated_normal",
-    "multivariate_normal", "categorical", "choice", "rbg",
+    *_REJECTING, "truncated_normal", "multivariate_normal", "categorical", "choice", "rbg",
 )  # fmt: skip
 """Only whether each sample lies in the distribution's support is judged."""
 
@@ -110,7 +117,11 @@ DISTRIBUTIONS = {
     },
     **{
         f"jax.random.{name}": Function(
-            _for_each_key(_is_in_support), "exact", "shape", "bool", is_unscreenable=True
+            _for_each_key(_is_in_support),
+            "exact",
+            "shape",
+            "bool",
+            needs_devices=name in _REJECTING,
         )
         for name in _WITHOUT_REFERENCE
     },
@@ -124,4 +135,12 @@ FUNCTIONS = {
     "jax.random.permutation": Function(_permutation, "moves", "axis", indices=1),
     "vmap(jax.random.uniform)": DISTRIBUTIONS["jax.random.uniform"],
     "moves of keys": Function(_moved_keys, "moves"),
+    "keys[i]": Function(lambda keys, i: keys[i], "moves", indices=1),
+    "keys.at[0].set": Function(lambda keys: np.concatenate([keys[-1:], keys[1:]]), "moves"),
+    "where of keys": Function(
+        lambda keys, others, mask: np.where(mask[..., None], keys, others), "moves", indices=1
+    ),
+    "broadcast of keys": Function(lambda keys: np.stack([keys, keys]), "moves"),
+    "cond of keys": Function(lambda keys: keys[::-1], "moves"),
+    "scan of keys": Function(_folded_twice, "exact"),
 }
