@@ -110,7 +110,10 @@ def select(b: Builder, x: Node) -> Node:
 
 def clamp(b: Builder, x: Node) -> Node:
     limit = x.type.shaped(()) if b.choose.chance(0.4) else x.type
-    return b.add(ops.Clamp(), b.operand(limit), x, b.operand(limit))
+    low = b.operand(limit)
+    # JAX defines no derivative by bounds that have crossed.
+    high = b.plus(low, b.ranged(limit, 1, 3)) if b.nonlinear else b.operand(limit)
+    return b.add(ops.Clamp(), low, x, high)
 
 
 def convert(b: Builder, x: Node) -> Node:

@@ -122,6 +122,10 @@ def saves_its_pullback(site: Site) -> bool:
     return bool(site.op.how == "saving_vjp")
 
 
+def calls_betainc(site: Site) -> bool:
+    return bool(site.op.name == "lax.betainc")
+
+
 def complex_result(site: Site) -> bool:
     return site.results[0].traits.kind == "complex"
 
@@ -307,6 +311,11 @@ def sums_a_broadcast_infinity(site: Site) -> bool:
     return any(site.step.operands[0] in s.results for s in spread) and holds_infinity(site.case)
 
 
+def follows_a_reshape(site: Site) -> bool:
+    moves = (s for s in site.case.program.walk() if isinstance(s.op, ops.Reshape | ops.Transpose))
+    return any(site.step.operands[0] in step.results for step in moves)
+
+
 def one_of_nested_slices(site: Site) -> bool:
     """Whether it must clamp, and a dynamic slice makes its operand or takes its result."""
     step = site.step
@@ -333,6 +342,10 @@ def gathers(site: Site) -> bool:
 
 def splits_many_ways(site: Site) -> bool:
     return len(site.free_axes) > 1 and math.prod(axis.size for axis in site.free_axes) >= 8
+
+
+def leaves_an_axis_automatic(site: Site) -> bool:
+    return len(site.op.axes) < len(site.mesh.axes)
 
 
 def leaves_batch_axis_automatic(site: Site) -> bool:
