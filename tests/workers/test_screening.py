@@ -63,6 +63,15 @@ def test_the_simulator_agrees_with_the_backend(backend, needs_hook):
     assert passed_both >= 0.85 * len(cases)
 
 
+def test_the_simulator_factorizes_as_lapack_does(backend, needs_hook):
+    screener = backend.own_screener(backend.first)
+    leading = given([[[1, 9, 2], [20, 1, 3], [2, 1, 40]]] * 2, spec("x", "", ""), "f32")
+    for name in ("lax.linalg.lu", "jnp.linalg.qr", "jnp.linalg.eigh", "jnp.linalg.svd"):
+        steps = [Step((1,), ops.Library(name), (0,))]
+        case = case_of(mesh(x=2), [leading], steps, spec("", "", ""))
+        assert screener.screen_alone(case).verdict == "pass", name
+
+
 def test_the_simulator_reads_what_each_op_compiles_to(backend, needs_hook):
     steered = stream.cases(list(topics.TOPICS), Target(), 0, slice(0, 1000, 1))
     cases = sorted(filter(can_screen, steered), key=lambda case: len(case.program.steps))

@@ -27,7 +27,7 @@ _ABORT_RISK = 3
 _PRIOR_SPOILS, _PRIOR_CASES = 0.1, 50
 """Until a trait has a record, one case in 500 is taken to spoil a pack, as on stock JAX."""
 _COST_OF_VARIANTS, _MOST_CASES = 300, 48
-"""Each program's variants get about the same time, so a short one has 20 and a long one 3."""
+"""Each program's variants get about the same time, so a short one has 23 and a long one 3."""
 _MOST_LANES = 1024
 """Cases times devices. The simulator holds every value of a pack, for each device."""
 

@@ -5,7 +5,8 @@ from typing import assert_never
 
 import numpy as np
 
-from shardcheck.lowering.library import far_source, library_source
+from shardcheck.lowering.far import far_source
+from shardcheck.lowering.library import library_source
 from shardcheck.lowering.literals import array_source, dtype_source, scalar_source
 from shardcheck_oracles import bounds, ops
 from shardcheck_oracles.data import Stored

@@ -55,37 +55,49 @@ class Investigation:
     def findings(
         self, case: Case, outcome: Outcome, *, excusable: bool = True
     ) -> Iterator[Finding]:
-        """After each known fault, the rest of the program is run, so that it can hide nothing."""
-        for round_ in range(1, _CAUSES_PER_CASE + 1):
-            may_excuse = excusable and round_ < _CAUSES_PER_CASE
-            suspects = Suspects(self._excuses, case, outcome, may_excuse=may_excuse)
-            found = (
+        def explain(case: Case, outcome: Outcome, suspects: Suspects) -> _Explanation | None:
+            return (
                 self._repeat(case, outcome, suspects)
                 or self._recognize(case, outcome, suspects)
                 or self._explain(case, outcome, suspects)
             )
-            if found is None:
-                return
-            yield found.finding
-            rest = found.suspicion and _remains(case, found.suspicion, suspects)
-            if rest is None or not (outcome := self.bench.run_remains(rest)).failed:
-                return
-            case = rest
+
+        causes = self._causes(case, outcome, explain, self.bench.run_remains, excusable=excusable)
+        return filter(None, causes)
 
     def repeated_faults(self, case: Case, screened: Outcome) -> list[Finding]:
         """What explains a failed screen, if only known faults do, which the backend has shown."""
-        found: list[Finding] = []
-        while screened.failed and self._may_hurry and len(found) < _CAUSES_PER_CASE:
-            suspects = Suspects(self._excuses, case, screened, may_excuse=True)
-            known = self._recognize(case, screened, suspects)
-            if not (known and known.suspicion and self._ledger.like(known.finding)):
+        if not (screened.failed and self._may_hurry):
+            return []
+        found = []
+        for finding in self._causes(case, screened, self._recognize, self.bench.simulate):
+            if not (finding and finding.known and self._ledger.like(finding)):
                 return []
-            found.append(known.finding)
-            rest = _remains(case, known.suspicion, suspects)
-            if rest is None or not (screened := self.bench.simulate(rest)).failed:
-                return found
+            found.append(finding)
+        return found
+
+    def _causes(
+        self,
+        case: Case,
+        outcome: Outcome,
+        explain: Callable[[Case, Outcome, Suspects], _Explanation | None],
+        attempt: Callable[[Case], Outcome],
+        *,
+        excusable: bool = True,
+    ) -> Iterator[Finding | None]:
+        """After each known fault, the rest of the program is tried, so that it can hide nothing.
+
+        It ends with None if a failure could not be explained.
+        """
+        for round_ in range(1, _CAUSES_PER_CASE + 1):
+            may_excuse = excusable and round_ < _CAUSES_PER_CASE
+            suspects = Suspects(self._excuses, case, outcome, may_excuse=may_excuse)
+            found = explain(case, outcome, suspects)
+            yield found.finding if found else None
+            rest = _remains(case, found.suspicion, suspects) if found and found.suspicion else None
+            if rest is None or not (outcome := attempt(rest)).failed:
+                return
             case = rest
-        return []
 
     @property
     def _may_hurry(self) -> bool:
