@@ -7,6 +7,7 @@ from shardcheck.triage.catalogue import conditions, cures, entries, matching, st
 from shardcheck.triage.catalogue.sites import sites
 from shardcheck.triage.shrinking.shrink import is_valid
 from shardcheck_oracles import ops
+from shardcheck_oracles.coverage import nameable_ops
 
 
 @pytest.mark.parametrize("name", entries.ENTRIES)
@@ -23,7 +24,13 @@ def test_an_entry_fits_its_reproducer_and_has_what_an_excuse_needs(name):
     assert entry.check or entry.gives_wrong_values or "cpu" in entry.compilers
 
 
+def test_no_other_call_stands_for_a_function_that_an_entry_names():
+    entry = entries.ENTRIES["binomial-loses-its-mesh"]
+    other = entries.reproducer(entries.ENTRIES["lexsort-on-explicit-axes"])
+    assert not matching.culprits(entry, sites(other), widely=True)
+
+
 def test_every_listed_refusal_names_what_there_is():
     for listed in LISTED.values():
-        assert all(hasattr(ops, name) for name in listed.ops)
+        assert all(hasattr(ops, name) or name in nameable_ops() for name in listed.ops)
         assert all(hasattr(steps, name) for name in listed.step)

@@ -11,6 +11,7 @@ from shardcheck.child import compat, compilers, execute, failures
 from shardcheck.child.imitation import Imitation, lowered_for
 from shardcheck.lowering.source import ends_source, needs_x64
 from shardcheck.simulation import limits, machine
+from shardcheck_oracles import ops
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.compiling import Options
 from shardcheck_oracles.infer import Types, case_types
@@ -106,7 +107,7 @@ def _imitated(case: Case, environment: Environment) -> Outcome:
 
 
 def trace(cases: Sequence[Case], environment: Environment) -> list[Failure | None]:
-    """What goes wrong in JAX's own rules. Nothing is lowered, so no case can be said to pass."""
+    """What goes wrong in JAX's own rules. Nothing is compiled, so no case can be said to pass."""
     return [_traced(case, environment) for case in cases]
 
 
@@ -115,5 +116,8 @@ def _traced(case: Case, environment: Environment) -> Failure | None:
     execute.configure(execute.partitioner_of(case, environment), x64=needs_x64(types))
     namespace = execute.load(case, types)
     jitted, arguments = jax.jit(namespace["program"]), execute.abstract_arguments(case, namespace)
+    # Some functions are traced only as they are lowered, and on explicit axes that can fail.
+    calls_a_function = any(isinstance(step.op, ops.Library) for step in case.program.walk())
+    stage = jitted.lower if calls_a_function and case.mesh.named("explicit") else jitted.trace
     with jax.set_mesh(namespace["mesh"]), compat.without_tracebacks():
-        return _attempt(case, namespace, lambda: jitted.trace(*arguments))[1]
+        return _attempt(case, namespace, lambda: stage(*arguments))[1]

@@ -61,12 +61,18 @@ def _log_gamma(x: float) -> float:
     return math.inf if is_pole or x > 1e300 else math.lgamma(x)
 
 
+def _digamma(x: float) -> float:
+    step = 2.0**-16 * abs(x)
+    return (_log_gamma(x + step) - _log_gamma(x - step)) / (2 * step) if step else math.nan
+
+
 _FUNCTIONS: dict[str, Callable[[Array], Any]] = {
     "tan": np.tan,
     "log2": np.log2,
     "acos": np.arccos,
     "atanh": np.arctanh,
     "lgamma": np.vectorize(_log_gamma, [float]),
+    "digamma": np.vectorize(_digamma, [float]),
 }
 
 
@@ -98,8 +104,8 @@ def op_of(i: Instruction) -> Op | None:
     if i.opcode != "custom-call":
         return Elementary(i.opcode) if i.opcode in _FUNCTIONS else None
     target = i.get("custom_call_target").strip('"')
-    if target.endswith("_lgamma_ffi"):
-        return Elementary("lgamma")
+    if gamma := re.fullmatch(r"\w+_(lgamma|digamma)_ffi", target):
+        return Elementary(gamma[1])
     named = re.fullmatch(r"lapack_[sd](\w+)_ffi", target)
     if not named or named[1] not in _ROUTINES:
         return None

@@ -53,7 +53,7 @@ class Entry(Struct, frozen=True, forbid_unknown_fields=True):
     passes: tuple[str, ...] = (PARTITIONER,)
     """On a target, a wrong value must come from one of these."""
     ops: tuple[str, ...] = ()
-    """One step of the case must be of one of these classes, if any are given."""
+    """One step of the case must be of one of these classes or functions, if any are given."""
     step: tuple[str, ...] = ()
     """Functions of `steps.py`, all of which must hold for that step."""
     condition: str = ""

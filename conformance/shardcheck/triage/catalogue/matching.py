@@ -25,8 +25,13 @@ class Suspicion(NamedTuple):
     """The results of the steps that the fault would be in."""
 
 
-def is_such_a_step(site: Site, classes: Sequence[str], tests: Sequence[str]) -> bool:
-    if classes and not isinstance(site.op, tuple(getattr(ops, name) for name in classes)):
+def _is_of_kind(op: ops.Op, kind: str) -> bool:
+    return isinstance(op, getattr(ops, kind)) if hasattr(ops, kind) else op.name == kind
+
+
+def is_such_a_step(site: Site, op_kinds: Sequence[str], tests: Sequence[str]) -> bool:
+    """A kind is a class of ops, or the name of one library function or wrapper."""
+    if op_kinds and not any(_is_of_kind(site.op, kind) for kind in op_kinds):
         return False
     return all(getattr(steps, name)(site) for name in tests)
 
@@ -36,6 +41,8 @@ def _may_hold_such_a_step(site: Site, entry: Entry) -> bool:
 
     The entry's message or its condition on the partitioner's input must then tell it apart.
     """
+    if not all(hasattr(ops, kind) for kind in entry.ops):
+        return False  # Nothing stands for a function that is named.
     expands = isinstance(site.op, ops.Library) or site.batched or steps.differentiated(site)
     is_told_apart = entry.distinctive or (entry.condition and entry.cures == ("replicate",))
     surroundings = [name for name in entry.step if name in steps.OF_SURROUNDINGS]

@@ -15,7 +15,7 @@ OF_SURROUNDINGS = (
     "partitioned", "partly_manual", "transposed", "differentiated", "batched", "empty",
     "on_explicit_axes", "on_several_axes", "has_a_unit_axis", "has_partial_sums",
     "in_shardys_module", "in_nested_shard_maps", "under_checkify", "is_eager",
-    "under_a_named_batch", "in_shard_map", "in_a_closing_shard_map",
+    "under_a_named_batch", "in_shard_map", "in_a_closing_shard_map", "at_or_in_shard_map",
 )  # fmt: skip
 """The tests that do not ask what the step's op is."""
 
@@ -30,6 +30,10 @@ def under_a_named_batch(site: Site) -> bool:
 
 def in_shard_map(site: Site) -> bool:
     return bool(site.mesh.named("manual"))
+
+
+def at_or_in_shard_map(site: Site) -> bool:
+    return in_shard_map(site) or isinstance(site.op, ops.ShardMap)
 
 
 def unchecked_with_an_unreduced_end(site: Site) -> bool:
@@ -112,18 +116,6 @@ def in_a_closing_shard_map(site: Site) -> bool:
 
 def in_nested_shard_maps(site: Site) -> bool:
     return sum(isinstance(op, ops.ShardMap) for op in site.within) > 1
-
-
-def draws_a_binomial(site: Site) -> bool:
-    return bool(site.op.name == "jax.random.binomial")
-
-
-def saves_its_pullback(site: Site) -> bool:
-    return bool(site.op.how == "saving_vjp")
-
-
-def calls_betainc(site: Site) -> bool:
-    return bool(site.op.name == "lax.betainc")
 
 
 def complex_result(site: Site) -> bool:
