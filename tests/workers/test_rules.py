@@ -56,6 +56,15 @@ def test_only_operands_that_are_sharded_differently_may_be_said_to_disagree(
         assert broken.first.judged(case).verdict == verdict
 
 
+def test_a_function_that_ignores_its_out_sharding_is_at_fault(backend, tmp_path):
+    step = Step((1,), ops.Library("jnp.ravel"), (0,), (spec("x"),))
+    case = case_of(mesh("explicit", x=2), [given([[1, 2]], spec("", ""))], [step], spec("x"))
+    code = "jax.numpy.ravel = lambda x, **ignored: x.reshape(-1)"
+    with Backend(BackendOptions("cpu", variables=stand_in(tmp_path, code))) as broken:
+        assert "has the wrong sharding" in broken.first.judged(case).detail
+    assert backend.first.judged(case).verdict == "pass"
+
+
 def test_a_sampler_without_a_reference_must_keep_to_its_support(backend, tmp_path):
     draw = Step((1,), ops.Library("jax.random.poisson", (("shape", (8,)),)), (0,))
     case = case_of(mesh(x=2), [given([1, 2], spec(""), "u32")], [draw], spec("x"))

@@ -68,6 +68,8 @@ def failure_of(error: Exception) -> Failure:
         return Failure("unsupported", " ".join(text.split())) if refused else Failure("error", text)
     if type(error).__name__ == "MLIRError" or "verifier errors" in message:
         return Failure("error", " ".join(message.splitlines()[:3]) + "\n" + message)
+    if frame.f_code.co_name == "sharded_as" and isinstance(error, AssertionError):
+        return Failure("error", f"a result has the wrong sharding\n{error}")
     raised = dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("RAISE_VARARGS", "RERAISE")
     deliberate = isinstance(error, _REFUSALS) or type(error).__module__.startswith("jax")
     if raised and deliberate and (isinstance(error, NotImplementedError) or not _is_ours(frame)):

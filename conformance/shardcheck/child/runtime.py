@@ -102,6 +102,13 @@ def while_explicit(spec: Any) -> dict[str, Any]:
     return {"out_sharding": spec} if jax.sharding.get_abstract_mesh().explicit_axes else {}
 
 
+def sharded_as(spec: Any, x: Any) -> Any:
+    found = [*dimensions(jax.typeof(x).sharding.spec), *[None] * x.ndim][: x.ndim]
+    if P(*found) != spec:
+        raise AssertionError(f"out_sharding is ignored: found {P(*found)}, wanted {spec}")
+    return x
+
+
 def with_spec(x: Any, spec: Any) -> Any:
     return x if jax.typeof(x).sharding.spec == spec else jax.sharding.reshard(x, spec)
 

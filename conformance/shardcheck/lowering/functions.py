@@ -142,19 +142,22 @@ class Writer:
         may_be_refused = self._retried is None or op.name in self._retried
         wrapped = bool(explicit and operands) and may_be_refused
         args = [f"a{i}" for i in range(len(operands))] if wrapped else operands
+        out, sharding = "", step.sharding()
         if isinstance(op, ops.AnyCollective):
             source = collective_source(op, args)
         else:
-            out = ""
-            if explicit and (sharding := step.sharding()):
+            if explicit and sharding:
                 spec = spec_source(sharding.only(explicit), short=True)
                 out = f", **while_explicit({spec})" if wrapped else f", out_sharding={spec}"
             source = op_source(op, args, [self.types[value] for value in step.operands], out, mesh)
-        if not wrapped:
-            return source
-        function = f"lambda {', '.join(args)}: {source}"
-        specs = self._specs(step, mesh)
-        return f"typed({op.name!r}, {function}, {tupled(operands)}, {specs}, retried)"
+        was_asked = sharding and out and out.removeprefix(", ") in source
+        if wrapped:
+            function = f"lambda {', '.join(args)}: {source}"
+            specs = self._specs(step, mesh)
+            source = f"typed({op.name!r}, {function}, {tupled(operands)}, {specs}, retried)"
+        if was_asked and isinstance(op, ops.Library):
+            return f"sharded_as({self._specs(step, mesh)}, {source})"
+        return source
 
     def _shardings(self, step: Step) -> list[Sharding]:
         ranks = enumerate(self.types[value].rank for value in step.results)

@@ -17,7 +17,7 @@ _SOURCES = {
     "jnp.unique": "jnp.unique({0}, size={size}, fill_value=0)",
     "jnp.searchsorted": "jnp.searchsorted(jnp.sort({0}), {1}, {side})",
     "jnp.einsum": f"jnp.einsum({{subscripts}}, {{all}}, {_HIGHEST}{{out}})",
-    "x[a:b:c]": "{0}[{before}{slice}]",
+    "x[a:b:c]": "{0}.at[{before}{slice}].get({bare_out})",
     "x[i]": "{0}.at[{before}{1}].get({bare_out})",
     "x[i, j]": "{0}.at[{1}, {2}].get({bare_out})",
     "x.at[a:b:c].set": "{0}.at[{before}{slice}].set({1}{out})",

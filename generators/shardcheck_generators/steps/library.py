@@ -5,15 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from shardcheck_generators import basics
 from shardcheck_generators.builder import Builder, Node
 from shardcheck_generators.steps.recipe import Draw, Recipe, new_size
 from shardcheck_oracles import ops
-from shardcheck_oracles.data import Stored
+from shardcheck_oracles.data import Scattered, Stored
 from shardcheck_oracles.library import FUNCTIONS, elements, networks
 from shardcheck_oracles.tensor import Ints, Kind, TensorType
 
 Keyword = bool | int | str | Ints
-_MOST_ELEMENTS, _MOST_RANK = 600, 4
+_MOST_ELEMENTS, _MOST_RANK, _LARGEST_CONSTANT = 600, 4, 64
 _TAME = 6
 """A bound on the inputs under which no exponential overflows, and sums of products are exact."""
 
@@ -48,8 +49,20 @@ def given(b: Builder, values: list[int]) -> Node:
     return b.fresh(TensorType("s32", (len(values),)), Stored.of(np.array(values, np.int32)))
 
 
+def _constant(b: Builder, type_: TensorType) -> Node:
+    """A NumPy array that the function closes over. It is on no mesh, and varies along no axis."""
+    data = Stored.of(Scattered(basics.seed(b.choose), -2, 2).array(type_))
+    return replace(b.add(ops.Constant(type_, data), sharding=False), scale=2, degree=0)
+
+
+def second_operand(b: Builder, type_: TensorType) -> Node:
+    if type_.size <= _LARGEST_CONSTANT and b.choose.chance(0.15):
+        return _constant(b, type_)
+    return b.operand(type_)
+
+
 def _another(b: Builder, type_: TensorType) -> Node:
-    return b.fresh(type_) if b.linear else b.operand(type_)
+    return b.fresh(type_) if b.linear else second_operand(b, type_)
 
 
 def _span(b: Builder, size: int) -> Ints:
@@ -128,7 +141,7 @@ def of_matrices(b: Builder, x: Node) -> list[Node]:
 
 def _broadcastable(b: Builder, x: Node) -> Node:
     kept = x.shape[b.choose.below(x.rank + 1) :]
-    return b.operand(x.type.shaped(1 if b.choose.chance(0.3) else size for size in kept))
+    return second_operand(b, x.type.shaped(1 if b.choose.chance(0.3) else size for size in kept))
 
 
 def join(b: Builder, x: Node) -> list[Node]:
@@ -138,13 +151,13 @@ def join(b: Builder, x: Node) -> list[Node]:
     name = choose.pick([*names, "meshgrid"] if x.rank == 1 and x.type.size <= 32 else names)
     if name in ("stack", "concatenate", "append"):
         axis = _axis(b, x, name == "stack")
-        return called(b, f"jnp.{name}", x, b.operand(x.type), axis=axis)
+        return called(b, f"jnp.{name}", x, second_operand(b, x.type), axis=axis)
     if name == "insert":
         axis = choose.below(x.rank)
-        row = b.operand(x.type.resized(axis, 1))
+        row = second_operand(b, x.type.resized(axis, 1))
         return called(b, "jnp.insert", x, row, obj=choose.below(x.shape[axis]), axis=axis)
     if name.endswith(("stack", "meshgrid")):
-        return called(b, f"jnp.{name}", x, b.operand(x.type))
+        return called(b, f"jnp.{name}", x, second_operand(b, x.type))
     mask = [] if name == "add" else [b.fresh(x.type.typed("bool"))]
     return called(b, f"jnp.{name}", x, _broadcastable(b, x), *mask)
 
@@ -169,20 +182,22 @@ def update(b: Builder, x: Node) -> list[Node]:
     name = choose.pick(names if b.linear else [*names, "x.at[i].max"])
     if name == "jnp.put_along_axis":
         row = x.type.resized(axis, 1)
-        return called(b, name, x, b.operand(row), _indices(b, row.shape, size), axis=axis)
+        return called(b, name, x, second_operand(b, row), _indices(b, row.shape, size), axis=axis)
     if name == "jax.ops.segment_sum":
         count = new_size(b, 1, 8)
         segments = b.ranged(TensorType("s32", x.shape[:1]), 0, count - 1)
         return called(b, name, x, segments, num_segments=count)
     if name == "x.at[a:b:c].set":
         span = _span(b, size)
-        new = b.operand(x.type.resized(axis, len(range(size)[slice(*span)])))
+        new = second_operand(b, x.type.resized(axis, len(range(size)[slice(*span)])))
         return called(b, name, x, new, axis=axis, span=span)
     if name == "x.at[i].set":
         places = given(b, list(choose.some(range(size))))
     else:
         places = _indices(b, (new_size(b, 1, 8),), size)
-    return called(b, name, x, b.operand(x.type.resized(axis, places.shape[0])), places, axis=axis)
+    return called(
+        b, name, x, second_operand(b, x.type.resized(axis, places.shape[0])), places, axis=axis
+    )
 
 
 def _along_an_axis(*names: str) -> Draw:
@@ -191,7 +206,7 @@ def _along_an_axis(*names: str) -> Draw:
         wanted = FUNCTIONS[name].keywords.split()
         # These need two elements, or an even number of them.
         if name in ("jnp.diff", "jnp.gradient", "jax.nn.glu") and x.shape[axis] % 2:
-            x = b.add(ops.Concatenate(axis % x.rank), x, b.operand(x.type), sharding=False)
+            x = b.add(ops.Concatenate(axis % x.rank), x, second_operand(b, x.type), sharding=False)
         axis = axis % x.rank if name.startswith("lax") else axis
         offered = {"axis": axis, "keepdims": b.choose.chance(0.3), "stable": True}
         return called(b, name, x, **{key: offered[key] for key in wanted})
@@ -261,7 +276,7 @@ def masked_softmax(b: Builder, x: Node) -> list[Node]:
 def attention(b: Builder, x: Node) -> list[Node]:
     shape = (*[1] * (4 - x.rank), *x.shape)
     queries = b.add(ops.Reshape((shape[1], shape[2], shape[0], shape[3])), x)
-    others = (b.operand(queries.type) for _ in "kv")
+    others = (second_operand(b, queries.type) for _ in "kv")
     name = "jax.nn.dot_product_attention"
     return called(b, name, queries, *others, is_causal=b.choose.chance(0.5))
 
@@ -273,7 +288,7 @@ def search(b: Builder, x: Node) -> list[Node]:
     if name == "histogram":
         return called(b, "jnp.histogram", x)
     if name == "lexsort":
-        return called(b, "jnp.lexsort", x, b.operand(x.type))
+        return called(b, "jnp.lexsort", x, second_operand(b, x.type))
     if name == "one_hot":
         labels = b.ranged(x.type.typed("s32"), 0, count)
         return called(b, "jax.nn.one_hot", labels, num_classes=count, axis=_axis(b, x, 1))
@@ -282,7 +297,7 @@ def search(b: Builder, x: Node) -> list[Node]:
         return called(b, "jnp.bincount", counted, length=count)
     if name in ("flatnonzero", "unique", "argwhere"):
         return called(b, f"jnp.{name}", x, size=count)
-    few = b.operand(x.type.shaped((count,)))
+    few = second_operand(b, x.type.shaped((count,)))
     if name == "isin":
         return called(b, "jnp.isin", x, few)
     return called(b, "jnp.searchsorted", few, x, side=choose.pick(("left", "right")))

@@ -11,7 +11,7 @@ from shardcheck_oracles.library import matrices
 
 _LARGEST_MATRIX, _LARGEST_ELEMENT = 4, 2
 _NAMES = [name for name, function in matrices.FUNCTIONS.items() if function.kind == "factorizes"]
-_UNBATCHED = ("jnp.linalg.lstsq", "jax.scipy.linalg.lu_solve")
+_UNBATCHED = ("jnp.linalg.lstsq", "jax.scipy.linalg.lu_solve", "jax.scipy.linalg.lu")
 
 
 def _dominant(b: Builder, x: Node, *, shuffled: bool) -> Node:
@@ -32,10 +32,15 @@ def _dominant(b: Builder, x: Node, *, shuffled: bool) -> Node:
 def factorize(b: Builder, x: Node) -> list[Node]:
     name = b.choose.pick([each for each in _NAMES if x.rank == 2 or each not in _UNBATCHED])
     may_pivot = name.endswith(("lu", "inv", ".solve", "lu_solve", "det"))
-    operands = [_dominant(b, x, shuffled=may_pivot and b.choose.chance(0.6))]
-    if "solve" in name or name.endswith("lstsq"):
-        operands.append(b.operand(operands[0].type.resized(-1, new_size(b, 1, 4))))
-    return library.called(b, name, *operands)
+    shuffled = may_pivot and b.choose.chance(0.6)
+    if "solve" not in name and not name.endswith("lstsq"):
+        return library.called(b, name, _dominant(b, x, shuffled=shuffled))
+    if x.shape[-2] <= _LARGEST_MATRIX and b.choose.chance(0.5):
+        square = library.second_operand(b, x.type.resized(-1, x.shape[-2]))
+        return library.called(b, name, _dominant(b, square, shuffled=shuffled), x)
+    matrix = _dominant(b, x, shuffled=shuffled)
+    sides = library.second_operand(b, matrix.type.resized(-1, new_size(b, 1, 4)))
+    return library.called(b, name, matrix, sides)
 
 
 def _suits(b: Builder, x: Node) -> bool:

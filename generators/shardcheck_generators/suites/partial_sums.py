@@ -29,6 +29,13 @@ def _along(b: Builder, shape_: Ints, axes: Names) -> Sharding:
     return basics.fitting_sharding(b.choose, shape_, b.mesh, others, density=0.5)
 
 
+def _region_for(b: Builder, *specs: Sharding) -> ManualBuilder:
+    """Manual over the axes that the specs name, and often over the others too."""
+    named = {axis for spec in specs for axis in (*spec.splitting, *spec.reduced, *spec.unreduced)}
+    axes = tuple(axis for axis in b.free_axes if axis in named or b.choose.chance(0.6))
+    return ManualBuilder(b, axes)
+
+
 def _stack_for(b: Builder, x: Node, axes: Names) -> tuple[Node, Sharding]:
     """Copies of the value, each scaled, in a new first dimension that the axes split."""
     rest = _along(b, x.shape, axes)
@@ -55,7 +62,7 @@ def _unreduced(b: Builder, x: Node, axes: Names) -> Node:
         return contracted(b, stack, weights, ((0,), (0,)), sharding=pending)
     if way == 2:
         return b.summed(b.add(ops.Reduce(("add",), (0,)), stack, sharding=pending), size)
-    body = ManualBuilder(b, tuple(b.free_axes))
+    body = _region_for(b, pending)
     part = body.enter(stack, Sharding((axes, *rest.dims)))
     part = body.summed(body.add(ops.Reshape(part.shape[1:]), part), size)
     return body.close([(part, pending)], checked=b.choose.chance(0.7))[0]
@@ -68,7 +75,7 @@ def _reduced(b: Builder, x: Node, axes: Names) -> Node:
     dims = [d for d, n in enumerate(x.shape) if n % (size * b.mesh.extent(rest.dims[d])) == 0]
     if not dims or b.choose.chance(0.6):
         return b.reshard(x, whole)
-    body, dim = ManualBuilder(b, tuple(b.free_axes)), b.choose.pick(dims)
+    body, dim = _region_for(b, whole), b.choose.pick(dims)
     part = body.enter(x, rest.with_dim(dim, rest.dims[dim] + axes))
     gathered = body.add(ops.AllGather(axes, None, dim, True, "reduced"), part)
     return body.close([(gathered, whole)])[0]
@@ -118,7 +125,7 @@ def _used(b: Builder, x: Node) -> Node:
 def _summed_in_shard_map(b: Builder, x: Node) -> Node:
     assert x.sharding
     choose, spec = b.choose, x.sharding
-    axes, body = tuple(map(str, spec.unreduced)), ManualBuilder(b, tuple(b.free_axes))
+    axes, body = tuple(map(str, spec.unreduced)), _region_for(b, spec)
     part = body.enter(x, spec)
     if choose.chance(0.5):
         part = body.plus(part, part)
@@ -136,7 +143,7 @@ def _summed_in_shard_map(b: Builder, x: Node) -> Node:
 
 def _used_in_shard_map(b: Builder, x: Node) -> Node:
     assert x.sharding
-    body = ManualBuilder(b, tuple(b.free_axes))
+    body = _region_for(b, x.sharding)
     weight = body.enter(x, x.sharding)
     if b.choose.chance(0.5):
         weight = _grown(b.choose.pick([growth.PLAIN, LIBRARY]), body, weight)

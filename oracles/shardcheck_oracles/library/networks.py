@@ -26,6 +26,7 @@ def _log_softmax(x: Array, axis: int) -> Any:
 
 
 def _masked_softmax(x: Array, mask: Array, axis: int) -> Any:
+    require(mask.dtype == np.bool_, "the mask must be of bools")
     return np.where(mask, np.exp(_log_softmax(np.where(mask, x, -1e30), axis)), 0)
 
 
