@@ -273,7 +273,7 @@ def near_uneven_split(site: Site) -> bool:
 
 
 def may_split_both_in_space(site: Site) -> bool:
-    return len(site.free_axes) > 1 and any(dim.size > 1 for dim in _windows(site))
+    return len(site.free_axes) > 1 and any(max(dim.size, dim.stride) > 1 for dim in _windows(site))
 
 
 def updates(site: Site) -> bool:
