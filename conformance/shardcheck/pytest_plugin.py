@@ -5,6 +5,7 @@ from collections.abc import Generator
 import pytest
 
 from shardcheck.running.flags import FLAGS, Flag
+from shardcheck_oracles.scope import DEFAULT_CASES
 
 _PREFIX = "--shardcheck-"
 PYTEST_NAMES = {flag.name: flag.name for flag in FLAGS} | {"timeout": "case-timeout"}
@@ -24,7 +25,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("shardcheck")
     for flag in FLAGS:
         _add(group, flag)
-    group.addoption(f"{_PREFIX}cases", type=int, default=1000, help="For the whole suite.")
+    group.addoption(f"{_PREFIX}cases", type=int, default=DEFAULT_CASES, help="For the whole suite.")
     group.addoption(f"{_PREFIX}seed", type=int, default=0, help="Another gives other cases.")
 
 

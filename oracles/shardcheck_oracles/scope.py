@@ -10,3 +10,6 @@ Suite = Literal[
     "placement", "identities", "collectives", "programs", "transforms", "propagation", "training"
 ]
 SUITES: tuple[Suite, ...] = get_args(Suite)
+
+DEFAULT_CASES = 750
+"""Of a run. It then takes about two minutes on two cores."""

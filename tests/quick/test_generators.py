@@ -14,7 +14,7 @@ from shardcheck_oracles.expected import expected_outputs
 from shardcheck_oracles.infer import case_types
 from shardcheck_oracles.laws import LAWS
 from shardcheck_oracles.ops.regions import Style
-from shardcheck_oracles.scope import SUITES
+from shardcheck_oracles.scope import DEFAULT_CASES, SUITES
 from shardcheck_oracles.tensor import DTYPES
 from support import generated
 
@@ -54,7 +54,7 @@ def test_each_law_holds_in_the_oracle_by_each_route():
 
 
 def test_a_default_run_reaches_every_op_split_dtype_and_mode():
-    cases = itertools.islice(stream.cases(list(topics.TOPICS), Target(), 0), 1000)
+    cases = itertools.islice(stream.cases(list(topics.TOPICS), Target(), 0), DEFAULT_CASES)
     uses = {use for case in cases for use in coverage.uses(case)}
     assert {use.op for use in uses} >= set(coverage.all_op_names())
     assert {use.split for use in uses} == set(coverage.SPLITS)

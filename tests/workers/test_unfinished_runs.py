@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from shardcheck.cli.running import DEFAULT_CASES
 from shardcheck.running import verdict
+from shardcheck_oracles.scope import DEFAULT_CASES
 from support import (
     PLANTING,
     psum_case,

@@ -19,7 +19,7 @@ from shardcheck.cli.shared import (
 from shardcheck.platforms.options import MAX_RUNNABLE_CPU_DEVICES
 from shardcheck.running.settings import Settings
 from shardcheck_oracles.compiling import is_storable
-from shardcheck_oracles.scope import SUITES
+from shardcheck_oracles.scope import DEFAULT_CASES, SUITES
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from shardcheck.backends.checker import Checker
     from shardcheck.running.session import Session
 
-DEFAULT_CASES = 1000
 HUNT_SECONDS = 600
 
 

@@ -4,11 +4,10 @@ from fnmatch import fnmatch
 
 import click
 
-from shardcheck.cli.running import DEFAULT_CASES
 from shardcheck.cli.shared import suite_option, with_settings
 from shardcheck.errors import UsageError
 from shardcheck.running.settings import Settings
-from shardcheck_oracles.scope import SUITES
+from shardcheck_oracles.scope import DEFAULT_CASES, SUITES
 
 
 @click.command()
