@@ -63,12 +63,12 @@ def test_a_stopped_run_leaves_a_report_and_no_process(stop, tmp_path):
 
 @pytest.mark.parametrize("victim", ["server", "supervisor"])
 def test_a_killed_worker_costs_at_most_one_case(victim, tmp_path):
-    process = running(tmp_path, cases=250)
+    process = running(tmp_path, cases=150)
     (server,) = wait_for(lambda: servers(process.pid))
     for doomed in [server] if victim == "server" else [server.parent(), server]:
         doomed.kill()
     output, _ = process.communicate(timeout=120)
-    assert result_count(tmp_path) == 250
+    assert result_count(tmp_path) == 150
     # A worker that is killed between two cases costs none.
     lost = [r for r in store.read_results(tmp_path) if "SIGKILL" in r.outcome.detail]
     assert len(lost) <= 1

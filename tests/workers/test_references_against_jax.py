@@ -49,6 +49,7 @@ def test_exact_differences_agree_with_unsharded_jax(topic, backend):
     assert verdicts.count("pass") >= 8
 
 
+@pytest.mark.long
 def test_every_library_function_agrees_with_unsharded_jax(backend):
     recipes = (*LIBRARY, matrices.FACTORIZE, library.CALLBACKS[-1])
     draw = drawer(

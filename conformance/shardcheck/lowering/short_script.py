@@ -2,10 +2,12 @@
 
 from collections.abc import Collection, Sequence
 
+import numpy as np
+
 from shardcheck.lowering.expressions import tupled
 from shardcheck.lowering.functions import Writer
 from shardcheck.lowering.literals import array_source, spec_source
-from shardcheck_oracles.bounds import Value
+from shardcheck_oracles.bounds import Value, all_exact
 from shardcheck_oracles.case import Case
 from shardcheck_oracles.infer import program_types
 from shardcheck_oracles.mesh import Mesh
@@ -42,18 +44,41 @@ def _call(case: Case, arguments: str) -> str:
     return f"jax.jit(program, out_shardings={outputs}{options})({arguments})"
 
 
-def _check(found: str, wanted: Value, *, with_type: bool) -> list[str]:
-    lines, right = [f"wanted = {array_source(wanted.array)}"], "wanted[s.index]"
+def _test(wanted: Value, *, with_type: bool) -> str:
+    """Of the shard `s`."""
+    right = "wanted[s.index]"
     test = f"np.array_equal(s.data, {right}, equal_nan=True)"
     if wanted.slack is not None:
-        lines.append(f"tolerance = {array_source(wanted.slack)}")
         wide = "complex" if wanted.array.dtype.kind == "c" else "float"
         both = f"np.array(s.data, {wide}), {right}.astype({wide})"
-        test = f"not differs({both}, tolerance[s.index]).any()"
+        test = f"np.allclose({both}, 0, tolerance[s.index], equal_nan=True)"
+        if not np.isfinite(wanted.slack).all():  # There even a NaN is right.
+            test = f"not differs({both}, tolerance[s.index]).any()"
     if with_type:
-        test = f"(s.data.shape, s.data.dtype) == ({right}.shape, wanted.dtype) and {test}"
-    message = f'f"{{s.device}}: found {{s.data!r}}, wanted {{{right}!r}}"'
-    return [*lines, f"for s in {found}.addressable_shards:", f"    assert {test}, {message}"]
+        return f"(s.data.shape, s.data.dtype) == ({right}.shape, wanted.dtype) and {test}"
+    return test
+
+
+def _loop(found: str, wanted: Value, *, with_type: bool) -> list[str]:
+    message = 'f"{s.device}: found {s.data!r}, wanted {wanted[s.index]!r}"'
+    test = _test(wanted, with_type=with_type)
+    return [f"for s in {found}.addressable_shards:", f"    assert {test}, {message}"]
+
+
+def _checks(call: str, wanted: Sequence[Value], *, with_type: bool) -> list[str]:
+    if len(wanted) > 1 and all_exact(wanted):
+        listed = tupled([array_source(value.array) for value in wanted])
+        loop = _loop("found", wanted[0], with_type=with_type)
+        lines = [f"all_wanted = {listed}", f"for found, wanted in zip({call}, all_wanted):"]
+        return lines + [f"    {line}" for line in loop]
+    found = ["found"] if len(wanted) == 1 else [f"found{place}" for place in range(len(wanted))]
+    lines = [f"{tupled(found)} = {call}"]
+    for name, value in zip(found, wanted, strict=True):
+        lines.append(f"wanted = {array_source(value.array)}")
+        if value.slack is not None:
+            lines.append(f"tolerance = {array_source(value.slack)}")
+        lines += _loop(name, value, with_type=with_type)
+    return lines
 
 
 def source(
@@ -67,7 +92,6 @@ def source(
     writer = Writer(program_types(case), retried)
     function = writer.function("program", case.program, case.mesh)
     names = writer.names(case.program.params)
-    found = ["found"] if len(wanted) == 1 else [f"found{place}" for place in range(len(wanted))]
     lines = [
         _mesh(case.mesh, platform),
         *["retried = []"] * any("retried" in line for line in function),
@@ -78,7 +102,5 @@ def source(
     for name, given in zip(names, case.inputs, strict=True):
         data = array_source(given.content(case.mesh))
         lines.append(f"{name} = jax.device_put({data}, {spec_source(given.sharding)})")
-    lines.append(f"{tupled(found)} = {_call(case, ', '.join(names))}")
-    for name, value in zip(found, wanted, strict=True):
-        lines += _check(name, value, with_type=with_type)
+    lines += _checks(_call(case, ", ".join(names)), wanted, with_type=with_type)
     return "\n".join(lines) + "\n"
