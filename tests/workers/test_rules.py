@@ -5,10 +5,22 @@ import pytest
 from shardcheck.backends.backend import Backend
 from shardcheck.hunt.tracing import Tracer
 from shardcheck.platforms.options import BackendOptions
+from shardcheck.running import refusals
 from shardcheck_oracles import ops
 from shardcheck_oracles.outcome import Failure
 from shardcheck_oracles.program import Step
-from support import case_of, given, mesh, saved, shardcheck, spec, stand_in, summary, under_stock
+from support import (
+    case_of,
+    given,
+    mesh,
+    saved,
+    session_in,
+    shardcheck,
+    spec,
+    stand_in,
+    summary,
+    under_stock,
+)
 
 BREAKING = """
 def broken(*args, **options):
@@ -63,6 +75,15 @@ def test_a_function_that_ignores_its_out_sharding_is_at_fault(backend, tmp_path)
     with Backend(BackendOptions("cpu", variables=stand_in(tmp_path, code))) as broken:
         assert "has the wrong sharding" in broken.first.judged(case).detail
     assert backend.first.judged(case).verdict == "pass"
+
+
+def test_a_map_along_an_explicit_axis_is_an_expected_refusal(backend, tmp_path):
+    step = Step((1,), ops.Library("lax.map", (("batch_size", 0),)), (0,))
+    case = case_of(mesh("explicit", x=2), [given([1, 2], spec("x"))], [step], spec("x"))
+    session = session_in(tmp_path, backend)
+    session.check(backend.first, case)
+    rows = refusals.tally(session.finish(complete=True))
+    assert [row.listed_as for row in rows] == ["map-along-an-explicit-axis"]
 
 
 def test_a_sampler_without_a_reference_must_keep_to_its_support(backend, tmp_path):

@@ -340,6 +340,11 @@ def leaves_an_axis_automatic(site: Site) -> bool:
     return len(site.op.axes) < len(site.mesh.axes)
 
 
+def leaves_all_explicit_axes(site: Site) -> bool:
+    """Its operands then stay split along those, which need not divide their shards."""
+    return set(site.op.axes).isdisjoint(site.mesh.named("explicit"))
+
+
 def leaves_batch_axis_automatic(site: Site) -> bool:
     batch_axes = {axis for op in site.within if isinstance(op, ops.Vmap) for axis in op.spmd_axes}
     return bool(batch_axes - set(site.op.axes))
