@@ -61,10 +61,6 @@ def dilates_one_element_and_pads_after(node: Node) -> bool:
     )
 
 
-def dilates_and_pads_a_whole_shard(node: Node) -> bool:
-    return any(s.window.base_dilation > 1 and s.last_shard_reads_only_padding for s in slides(node))
-
-
 def pads_a_split_dimension(node: Node) -> bool:
     return node.opcode == "reduce-window" and any(
         slide.window.low > 0 or slide.window.high > 0 for slide in slides(node)

@@ -71,11 +71,6 @@ class Slide:
         return self._spans[-1].stop
 
     @property
-    def last_shard_reads_only_padding(self) -> bool:
-        last_element = self.window.low + (self.size - 1) * self.window.base_dilation
-        return (self.working_shards - 1) * self._advance > last_element
-
-    @property
     def is_given_up(self) -> bool:
         """The op is then computed whole, on every device."""
         return self.window.stride > 1 and self._advance % self.window.base_dilation != 0
