@@ -12,4 +12,4 @@ Suite = Literal[
 SUITES: tuple[Suite, ...] = get_args(Suite)
 
 DEFAULT_CASES = 750
-"""Of a run. It then takes about two minutes on two cores."""
+"""Of a run. It then takes two to three minutes on two cores."""
