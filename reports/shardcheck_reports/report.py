@@ -85,7 +85,8 @@ class Report:
 
     def _add_retries(self, result: Result) -> None:
         retries = {retry for witness in result.outcome.witnesses for retry in witness.retries}
-        self.retries.update({Retry(each.op, gist(each.refusal)) for each in retries})
+        one_of_each_kind = {(each.op, gist(each.refusal)): each for each in retries}
+        self.retries.update(one_of_each_kind.values())
         if result.case.mesh.named("explicit"):
             self.on_explicit_axes += 1
             self.retried += bool(retries)

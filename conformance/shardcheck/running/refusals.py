@@ -49,6 +49,6 @@ def tally(report: Report) -> tuple[Refusals, ...]:
             name = name or "as in the baseline"
         count(name, gist(result.outcome.detail), 1, retried=False)
     for retry, cases in report.retries.items():
-        count(_retry_listed_as(retry), retry.refusal, cases, retried=True)
+        count(_retry_listed_as(retry), gist(retry.refusal), cases, retried=True)
     rows = (Refusals(name, text, n, retried) for (name, text, retried), n in counts.most_common())
     return tuple(sorted(rows, key=lambda row: row.listed_as is not None))
