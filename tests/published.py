@@ -17,7 +17,7 @@ def rotation(first, cut):
 
 
 def embedding_gradient():
-    rows = ops.Gather((2,), (0,), (0,), (), (), "clip", (1, 1))
+    rows = ops.Library("jnp.take", (("axis", 0),))
     body = [
         Step((6,), ops.Reshard(), (4,), (spec("t", "", reduced=("d",)),)),
         Step((7,), rows, (6, 5), (spec("d", "t", ""),)),
@@ -25,7 +25,7 @@ def embedding_gradient():
     inputs = [
         given([[[1], [1]], [[1], [1]]], spec("d", "t", ""), "f32"),
         given([[1]] * 4, spec("t", ""), "f32"),
-        given([[[0], [1]], [[1], [3]]], spec("d", "t", "")),
+        given([[0, 1], [1, 3]], spec("d", "t")),
     ]
     step = Step((3,), ops.Grad(0), (0, 1, 2), regions=(Program((4, 5), tuple(body), (7,)),))
     return case_of(mesh("explicit", d=2, t=2), inputs, [step], spec("t", ""))
