@@ -4,7 +4,7 @@ Functions that a case needs are copied into its `repro.py`, so they import only 
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -179,6 +179,25 @@ def transforming_modules(callback: Callable[[bytes], bytes | None], name: str) -
         yield
     finally:
         jax.extend.xla.clear_hlo_module_transformation(name)
+
+
+@contextlib.contextmanager
+def compiling_with(options: Mapping[str, Any]) -> Iterator[None]:
+    """Eager ops take no compiler options. Within this, each is compiled anew with these."""
+    from jax._src import compiler
+
+    plain = compiler.get_compile_options
+
+    def with_options(*args: Any, env_options_overrides: Any = None, **named: Any) -> Any:
+        overrides = {**(env_options_overrides or {}), **options}
+        return plain(*args, env_options_overrides=overrides, **named)
+
+    jax.clear_caches()
+    compiler.get_compile_options = with_options
+    try:
+        yield
+    finally:
+        compiler.get_compile_options = plain
 
 
 def embedding_constants() -> contextlib.AbstractContextManager[Any]:

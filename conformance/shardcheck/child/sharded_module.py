@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from msgspec.structs import replace
 
-from shardcheck.child import absent, compilers, execute
+from shardcheck.child import absent, compat, compilers, execute, runtime
 from shardcheck.child.compilers import Compile
 from shardcheck.child.imitation import lowered_for
 from shardcheck.hlo.dumps import LOWERED, Dump
@@ -20,7 +19,7 @@ from shardcheck_oracles.run import Environment
 
 
 def partitioner_inputs(case: Case, environment: Environment) -> list[str]:
-    """A module for each compiled call. Nothing is run."""
+    """A module for each compiled call. Only an eager case is run."""
     compiler = compilers.screening(environment)
     with tempfile.TemporaryDirectory() as folder:
         dumping: dict[str, OptionValue] = {
@@ -48,8 +47,14 @@ def partitioner_inputs(case: Case, environment: Environment) -> list[str]:
             dump(partial(absent.compile_text, compiler.devices, mesh, text, args, log), options)
             return []
 
-        for side in (replace(case, execution="jit"),) if case.execution == "eager" else case.sides:
-            execute.run_side(side, environment, False, jit_call=jit_call, module_call=module_call)
+        def eager_call(function: Any, args: Any, shardings: Any) -> Any:
+            """Under `jit`, other shardings would propagate, and unused steps would be dropped."""
+            with compat.compiling_with(dumping):
+                return runtime.eager_call(function, args, shardings)
+
+        calls = {"jit_call": jit_call, "module_call": module_call, "eager_call": eager_call}
+        for side in case.sides:
+            execute.run_side(side, environment, False, (), **calls)
         return [
             path.read_text() for path in sorted(Path(folder).glob(f"*.before_{PARTITIONER}.txt"))
         ]
