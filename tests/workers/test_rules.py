@@ -8,7 +8,7 @@ from shardcheck.platforms.options import BackendOptions
 from shardcheck.running import refusals
 from shardcheck_oracles import ops
 from shardcheck_oracles.outcome import Failure
-from shardcheck_oracles.program import Step
+from shardcheck_oracles.program import Program, Step
 from support import (
     case_of,
     given,
@@ -128,3 +128,23 @@ def test_reach_names_what_a_run_left_out(tmp_path):
     primitives, handlers = shardcheck("reach", tmp_path / "out").stdout.split("handlers of")
     assert ("rev" in primitives.split(), "cumsum" in primitives.split()) == (False, True)
     assert ("reverse" in handlers.split(), "sort" in handlers.split()) == (False, True)
+
+
+WHOLE_COTANGENT = """
+from jax._src.interpreters import ad
+def whole(cotangent, operand, dimensions):
+    return [jax.sharding.reshard(jax.lax.rev(cotangent, dimensions), jax.P())]
+ad.primitive_transposes[jax.lax.rev_p] = whole
+ad.fancy_transposes.pop(jax.lax.rev_p, None)
+"""
+
+
+def test_a_wrongly_sharded_cotangent_is_known_only_of_the_ops_that_are_listed(tmp_path):
+    body = Program((3,), (Step((4,), ops.Reverse((1,)), (3,)),), (4,))
+    inputs = [given([[1, 2], [3, 4]], spec("x", ""), "f32")] * 2
+    steps = [Step((2,), ops.Grad(0), (0, 1), regions=(body,))]
+    case = case_of(mesh("explicit", x=2), inputs, steps, spec("x", ""))
+    with Backend(BackendOptions("cpu", variables=stand_in(tmp_path, WHOLE_COTANGENT))) as broken:
+        _, (finding,) = session_in(tmp_path / "out", broken).check(broken.first, case)
+    assert finding.known is None
+    assert "under the transpose of rev" in finding.outcome.detail

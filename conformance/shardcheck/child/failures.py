@@ -45,10 +45,21 @@ def _is_ours(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_OWN_CODE)
 
 
+def _transposed(error: Exception) -> str:
+    """JAX checks a cotangent once its rule has returned, so only the backward pass names the op."""
+    frames = _frames(error)
+    if frames[-1].f_code.co_name != "ct_check":
+        return ""
+    equations = [frame.f_locals.get("eqn") for frame in frames if "cts_in" in frame.f_locals]
+    names = [f"the transpose of {each.primitive.name}" for each in equations if each]
+    return names[-1] if names else ""
+
+
 def _internal(error: Exception, op: str = "") -> Failure:
     """Named after the function that raised it, and the rule or the op that called that."""
     *callers, raiser = (frame.f_code.co_name for frame in _frames(error))
-    rules = [f", under {name}" for name in (*filter(_RULE.fullmatch, callers), op) if name]
+    names = (*filter(_RULE.fullmatch, callers), _transposed(error), op)
+    rules = [f", under {name}" for name in names if name]
     details = "".join(traceback.format_exception(error, limit=-4))
     summary = " ".join(str(error).split())[:300]
     return Failure(

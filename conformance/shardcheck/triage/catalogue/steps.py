@@ -16,6 +16,7 @@ OF_SURROUNDINGS = (
     "on_explicit_axes", "on_several_axes", "has_a_unit_axis", "has_partial_sums",
     "in_shardys_module", "in_nested_shard_maps", "under_checkify", "is_eager",
     "under_a_named_batch", "in_shard_map", "in_a_closing_shard_map", "at_or_in_shard_map",
+    "has_an_explicit_unit_axis",
 )  # fmt: skip
 """The tests that do not ask what the step's op is."""
 
@@ -92,6 +93,17 @@ def on_several_axes(site: Site) -> bool:
 
 def has_a_unit_axis(site: Site) -> bool:
     return 1 in site.mesh.shape
+
+
+def has_an_explicit_unit_axis(site: Site) -> bool:
+    return any(axis.size == 1 and axis.kind == "explicit" for axis in site.mesh.axes)
+
+
+def asks_for_a_short_spec(site: Site) -> bool:
+    """An `out_sharding` is written without its last dimensions, where those are not split."""
+    sharding = site.step.sharding()
+    dims = sharding.only(site.mesh.named("explicit")).dims if sharding else ()
+    return any(dims) and not dims[-1]
 
 
 def on_a_mesh_with_an_odd_factor(site: Site) -> bool:
