@@ -18,9 +18,9 @@ def test_the_list_covers_every_op_law_and_known_fault():
     for tier in mustpass.TIERS:
         laws = {case.law.name for case in listed.for_tier(tier) if case.law}
         assert laws >= {law.name for law in LAWS.values() if 2**law.parts <= tier}
-    # The list holds the reproducers that there were when it was made. One has since been bettered.
+    # The list holds the reproducers that there were when it was made, of which two have changed.
     reproducers = {entries.reproducer(fault).id for fault in entries.ENTRIES.values()}
-    assert len(reproducers & {case.id for case in listed.cases}) == 88
+    assert len(reproducers & {case.id for case in listed.cases}) == 87
     sizes = {
         case.inputs[0].type.nbytes // case.mesh.size
         for case in listed.cases

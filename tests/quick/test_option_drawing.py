@@ -58,6 +58,7 @@ def test_drawn_options_can_be_stored_suit_their_cases_and_are_all_reached():
             assert "xla_gpu_enable_while_loop_unrolling" not in dict(case.compiler_options)
 
 
+@pytest.mark.long
 def test_a_hunt_favours_idle_passes_and_tires_of_options_that_keep_failing():
     def batches_with(option, explorer):
         return sum(option in dict(explorer.batch()[0].case.compiler_options) for _ in range(60))

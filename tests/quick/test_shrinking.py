@@ -1,3 +1,5 @@
+import pytest
+
 from shardcheck.triage.shrinking import simplify
 from shardcheck.triage.shrinking.cuts import Cuts
 from shardcheck.triage.shrinking.shrink import is_valid
@@ -5,6 +7,7 @@ from shardcheck_oracles.rewrite import pruned
 from support import generated
 
 
+@pytest.mark.long
 def test_edits_never_raise_and_mostly_give_valid_cases():
     edits = [*simplify.EDITS]
     for name in (

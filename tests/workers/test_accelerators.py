@@ -235,6 +235,7 @@ def test_a_start_waits_for_devices_that_are_being_let_go_of(tmp_path):
         assert backend.first.judged(psum_case()).verdict == "pass"
 
 
+@pytest.mark.long
 def test_a_start_that_stays_busy_fails_one_item_and_the_run(tmp_path):
     variables = (
         os.environ | own_devices() | stand_in(tmp_path, BUSY_AT_FIRST.format(tries=5), "tpu")

@@ -1,6 +1,7 @@
 """A known fault excuses itself and nothing else. The faults here lie under stock JAX."""
 
 import pytest
+from msgspec.structs import replace
 
 from published import STRIDED_SLICE
 from shardcheck.backends.backend import Backend
@@ -90,7 +91,13 @@ def test_near_misses_that_are_only_screened_still_show_a_regression(backend, tmp
         assert (passes(backend.first), passes(broken.first)) == (True, False)
 
 
-@pytest.mark.parametrize("command", [("run", "--suite", "programs", "--cases", 120), ("qualify",)])
+@pytest.mark.parametrize(
+    "command",
+    [
+        ("run", "--suite", "programs", "--cases", 120),
+        pytest.param(("qualify",), marks=pytest.mark.long),
+    ],
+)
 def test_that_regression_fails_a_run_and_a_qualification(command, tmp_path):
     claims = 'ops = ["slice", "pad"]\ncollectives = []\nlevel = "programs"\nmeshes = [[2]]'
     (tmp_path / "profile.toml").write_text(f'name = "a"\n[claims]\n{claims}')
@@ -148,6 +155,20 @@ def test_a_pooling_that_shows_a_known_cause_in_another_op_is_known(backend, tmp_
     assert entries.ENTRIES[finding.known].cause == "equal-size-taken-for-no-padding"
 
 
+def test_a_known_fault_in_an_unused_step_of_an_eager_case_is_known(backend, tmp_path):
+    name = "strided-slice-wrong-shape"
+    case = entries.reproducer(entries.ENTRIES[name])
+    unused = replace(
+        case,
+        execution="eager",
+        program=replace(case.program, returns=case.program.params[:1]),
+        outputs=(case.inputs[0].sharding,),
+    )
+    _, findings = session_in(tmp_path, backend).check(backend.first, unused)
+    assert [each.known for each in findings] == [name]
+
+
+@pytest.mark.long
 def test_selftest_catches_regressions_beside_an_entry(tmp_path):
     options = ("--suite", "programs", "--cases", 150, "--workers", 1)
     ran = shardcheck("selftest", "--fault", "beside-strided-slice-wrong-start*", *options)

@@ -24,6 +24,7 @@ def transformer_block(params, x):
     return x + jax.nn.gelu(norm(x) @ params["up"]) @ params["down"]
 
 
+@pytest.mark.long
 def test_a_transformer_block_and_its_gradient_conform():
     random = np.random.default_rng(0)
     shapes = {"q": (8, 8), "k": (8, 8), "v": (8, 8), "up": (8, 16), "down": (16, 8)}

@@ -77,6 +77,7 @@ def test_differences_agree_with_unsharded_jax_and_would_show_a_tenth_too_much(to
     assert sum(tight) > 0.8 * len(tight)
 
 
+@pytest.mark.long
 def test_references_agree_with_stablehlos_interpreter(tmp_path):
     lacking = ("fft", "cholesky", "triangular_solve", "approx_top_k", "top_k", "random_bits")
     recipes = [recipe for recipe in RECIPES if recipe.name not in lacking]

@@ -1,6 +1,7 @@
 import random
 from typing import get_args
 
+import pytest
 from msgspec.structs import replace
 
 from shardcheck.backends.backend import Backend
@@ -72,6 +73,7 @@ def test_the_simulator_factorizes_as_lapack_does(backend, needs_hook):
         assert screener.screen_alone(case).verdict == "pass", name
 
 
+@pytest.mark.long
 def test_the_simulator_reads_what_each_op_compiles_to(backend, needs_hook):
     steered = stream.cases(list(topics.TOPICS), Target(), 0, slice(0, 1000, 1))
     cases = sorted(filter(can_screen, steered), key=lambda case: len(case.program.steps))
