@@ -51,8 +51,15 @@ def dilates_a_split_dimension(node: Node) -> bool:
     return is_windowed and any(slide.window.base_dilation > 1 for slide in slides(node))
 
 
-def dilates_and_pads_after(node: Node) -> bool:
-    return any(s.window.base_dilation > 1 and s.window.high > 0 for s in slides(node))
+def dilates_past_the_last_shard(node: Node) -> bool:
+    """The last shard's slice is then clamped, and so starts too early."""
+    return any(
+        slide.window.base_dilation > 1
+        and slide.window.high > 0
+        and slide.is_padded_and_sliced
+        and slide.last_shard_reads_less
+        for slide in slides(node)
+    )
 
 
 def dilates_one_element_and_pads_after(node: Node) -> bool:

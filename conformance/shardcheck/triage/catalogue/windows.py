@@ -71,6 +71,10 @@ class Slide:
         return self._spans[-1].stop
 
     @property
+    def last_shard_reads_less(self) -> bool:
+        return len(self._spans[-1]) < max(map(len, self._spans))
+
+    @property
     def is_given_up(self) -> bool:
         """The op is then computed whole, on every device."""
         return self.window.stride > 1 and self._advance % self.window.base_dilation != 0
