@@ -25,6 +25,10 @@ def under_checkify(site: Site) -> bool:
     return any(op.name == "checkify" for op in site.within)
 
 
+def under_explicit_axes(site: Site) -> bool:
+    return any(op.name == "explicit_axes" for op in site.within)
+
+
 def under_a_named_batch(site: Site) -> bool:
     return any(isinstance(op, ops.Vmap) and op.spmd_axes for op in site.within)
 
