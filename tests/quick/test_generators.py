@@ -69,6 +69,7 @@ def test_derivatives_are_taken_in_every_style_and_by_other_operands():
     assert {op.wrt > 0 for op in derivatives} == {False, True}
 
 
+@pytest.mark.long
 def test_steering_covers_more_than_twice_as_many_plain_cases_do():
     def covered(cases):
         return {each for case in cases for each in coverage.features(coverage.uses(case), ())}

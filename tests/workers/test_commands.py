@@ -83,6 +83,7 @@ def test_one_device_proves_nothing(tmp_path):
     assert (ran.returncode, "no communication was tested" in ran.stdout) == (3, True)
 
 
+@pytest.mark.long
 def test_selftest_catches_faults_of_some_devices_sizes_and_types(tmp_path, needs_hook):
     names = ("all-reduce-one-bad-replica", "all-reduce-groups-of-3", "all-reduce-f16-only")
     faults = [option for name in names for option in ("--fault", name)]

@@ -61,7 +61,7 @@ def test_a_stopped_run_leaves_a_report_and_no_process(stop, tmp_path):
         assert sum(summary(tmp_path)["counts"].values()) == result_count(tmp_path)
 
 
-@pytest.mark.parametrize("victim", ["server", "supervisor"])
+@pytest.mark.parametrize("victim", ["server", pytest.param("supervisor", marks=pytest.mark.long)])
 def test_a_killed_worker_costs_at_most_one_case(victim, tmp_path):
     process = running(tmp_path, cases=150)
     (server,) = wait_for(lambda: servers(process.pid))
@@ -117,7 +117,9 @@ def test_collection_starts_no_backend_and_a_missing_one_is_exit_2(tmp_path):
     assert ("nosuch" in process.communicate()[0], process.returncode) == (True, 2)
 
 
-@pytest.mark.parametrize("trouble", ["xdist worker killed", "server hung"])
+@pytest.mark.parametrize(
+    "trouble", ["xdist worker killed", pytest.param("server hung", marks=pytest.mark.long)]
+)
 def test_the_pytest_suite_reports_whatever_happens_to_a_worker(trouble, tmp_path):
     process = pytest_suite(
         tmp_path, "-n", 2, "-k", "placement", "--cases", 4000, "--case-timeout", 4

@@ -1,4 +1,4 @@
-"""The catalogue tells the truth about this JAX. CI runs this on the newest one too."""
+"""The catalogue tells the truth about this JAX. `tox` runs this on an older one too."""
 
 import pytest
 
